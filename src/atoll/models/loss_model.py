@@ -68,8 +68,9 @@ class LossModel:
         self.num_tokens = 0
         """How many tokens the last forward pass computed."""
         self.head: Head | None = None
-        # Integer matmuls round their inputs about as much as a 16-bit type does.
-        self._tolerance = 1e-4 if backend.dtype == torch.float32 and not quantized_parameters(model) else 5e-2
+        self._tolerance = 1e-4 if backend.dtype == torch.float32 else 5e-2
+        if quantized_parameters(model):
+            self._tolerance = 0.15  # The least difference changes how each later int8 matmul rounds its input.
         use_quantized_kernels(model, backend)
         samples = trial_samples(model.get_input_embeddings().weight.shape[0])
         with torch.no_grad():

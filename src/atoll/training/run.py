@@ -154,9 +154,9 @@ def _train(
         learner, sizing, summary = task.build(bootstrap.job, device, bootstrap.folder.path, world)
         logger.event("loaded", summary, **asdict(sizing))
         state = TrainState(bootstrap.job, bootstrap.folder, logger, device, learner, sizing)
-        after_leaving.enter_context(
-            enforce_memory_limit(state.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger))
-        )
+        # Where QLoRA spends time to save memory, freed memory must not pile up beyond the estimate either.
+        limit_bytes = sizing.ceiling_bytes or (sizing.memory_bytes if sizing.kept_tokens else None)
+        after_leaving.enter_context(enforce_memory_limit(limit_bytes, partial(_warn_of_peak, config, logger)))
         state.on_recording = recorder.inherit
         state.on_drift = recorder.note_drift
         step_timer = StepTimer(state.learner)

@@ -9,6 +9,7 @@ from transformers import AddedToken
 
 from atoll.core import mapped
 from atoll.kernels.quantized.tensor import QuantizedTensor, set_data
+from atoll.quantization.encoders import ENCODERS
 from atoll.quantization.rounding import quantize
 
 _TYPICAL_ROWS = 4096
@@ -48,7 +49,9 @@ def resize_vocabulary(
     new_ids = sorted({*spellings, *range(old_size, size)})
     for weight, before in zip(_ends(model), stored, strict=True):
         # A tied head has been packed with the embedding.
-        if isinstance(before, QuantizedTensor) and not isinstance(weight, QuantizedTensor):
+        if not isinstance(before, QuantizedTensor) or isinstance(weight, QuantizedTensor):
+            continue
+        if before.block_type in ENCODERS:  # A rare type, which atoll only reads, stays expanded.
             _pack_again(weight, before, new_ids, allocator)
 
 

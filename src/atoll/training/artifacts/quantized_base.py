@@ -5,15 +5,12 @@ they go into the run's `base/` and its store, and from there to joiners.
 """
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from atoll.calibration.folder import quantized_folder
+from atoll.calibration.folder import quantized_folder, stays_quantized
+from atoll.calibration.text import CorpusText
 from atoll.checkpoint.remote import RemoteStore
 from atoll.core.device import pick_device, release_memory
 from atoll.core.errors import UserError
@@ -30,19 +27,18 @@ def with_quantized_base(job: Job, folder: RunDirectory, store: RemoteStore | Non
         return job
     kept = folder.base / weights_file.NAME
     if not kept.exists():
+        if stays_quantized(job.inputs.folder, job.config):
+            say("The model's weights are quantized already, and --quantize leaves them as they are.")
+            return job
         with scratch_folder(folder.base) as scratch:
             staged = scratch / kept.name
             if not (store and store.fetch_base(staged)):
-                made = _quantize(job, say)
-                if made == job.inputs.folder:
-                    say("The model's weights are quantized already, and --quantize leaves them as they are.")
-                    return job
                 if any(folder.checkpoints.glob("step-*")) or (store and store.steps()):
                     raise UserError(
                         f"{kept} is missing, and the run's checkpoints were trained on those weights. Copy it from "
                         "another machine of the run, or start again with another --out."
                     )
-                _link_or_copy(staged, made / kept.name)
+                _link_or_copy(staged, _quantize(job, say) / kept.name)
             add_file(folder.base, staged)
     if store:
         store.write_base(kept)
@@ -51,24 +47,11 @@ def with_quantized_base(job: Job, folder: RunDirectory, store: RemoteStore | Non
 
 def _quantize(job: Job, say: Callable[[str], None]) -> Path:
     config = job.config
-    text = None if job.is_online else _TrainingSamples(job)
+    # Held-out samples would flatter the held-out loss.
+    text = None if job.is_online else CorpusText(job.corpus, job.training_rows)
     made = quantized_folder(job.inputs.folder, config, say, text, pick_device(config.device), config.memory_bytes)
     release_memory()
     return made
-
-
-class _TrainingSamples(Sequence[Tensor]):
-    """Their token ids. Calibrating on held-out samples would flatter the held-out loss."""
-
-    def __init__(self, job: Job) -> None:
-        self._corpus = job.corpus
-        self._rows = job.training_rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return torch.from_numpy(self._corpus[self._rows[index]].ids)
 
 
 def _link_or_copy(path: Path, original: Path) -> None:

@@ -20,7 +20,7 @@ RUNTIME_BYTES = 450 * 2**20
 USABLE_MEMORY_SHARE = 0.85
 """The share of the free memory that a job plans to use."""
 _MAX_LOGITS_TOKENS = 4096
-_QLORA_BYTES = 1280 * 2**20
+_QLORA_BYTES = 2**30
 _QLORA_ACTIVATION_SHARE = 0.125
 """QLoRA is chosen to save memory. So on a CPU the blocks keep activations only while these and the packed weights stay
 within `_QLORA_BYTES`, or while they are at most this share of the packed weights."""
