@@ -92,7 +92,8 @@ def paged_attention(
         KEY_BLOCK=key_block,
         VALUE_BLOCK=value_block,
         num_warps=8 if plan.host.tile_rows * widest > 8192 else 4,
-        num_stages=3,
+        # Triton would fetch ahead by asynchronous copies of single bytes, which do not compile.
+        num_stages=1 if layer.is_quantized else 3,
     )
     if plan.host.num_merges:
         _merge[plan.host.num_merges, triton.cdiv(shape.num_heads, _MERGED_HEADS)](

@@ -55,8 +55,9 @@ class AttentionShape:
         return self.num_heads // self.num_key_heads
 
     def tile_rows(self, is_decode: bool) -> int:
-        """A row is one query head of one token. fp32 has the registers only for the small tile."""
-        rows = _DECODE_ROWS if is_decode or self.dtype == torch.float32 else _PREFILL_ROWS
+        """A row is one query head of one token. fp32 and quantized caches have registers only for the small tile."""
+        is_small = is_decode or self.dtype == torch.float32 or self.is_quantized
+        rows = _DECODE_ROWS if is_small else _PREFILL_ROWS
         return max(rows, 1 << (self.group - 1).bit_length())
 
 
