@@ -62,7 +62,10 @@ def test_a_file_of_completions_resumes_only_in_the_same_precision(generate, tmp_
 def test_chunks_preemption_and_drafts_change_no_completion(generate, family, name):
     usual = {"model": family(name), "cache_dtype": "int4", "shared_attention": False}
     wanted = generate(**usual)["outputs"]
-    for options in ({"batch_tokens": 7, "cache_tokens": 192}, {"draft_model": family(name, num_hidden_layers=4), "prefix_cache": False}):
+    for options in (
+        {"batch_tokens": 7, "cache_tokens": 192},
+        {"draft_model": family(name, num_hidden_layers=4), "prefix_cache": False},
+    ):
         assert generate(**usual, **options)["outputs"] == wanted
 
 
