@@ -73,7 +73,8 @@ def speed(args: argparse.Namespace, _: Path) -> None:
     with servers() as start:
         options = {"cache_dtype": "bfloat16", "cache_tokens": CACHE_TOKENS, "batch_tokens": 16 * PROMPT}
         server = start(model=args.model, threads=THREADS, **options).ready()
-        ask(server, [(0, noise(PROMPT), 4)] * 2)
+        # The peers clear their KV cache as they start. atoll's takes its memory when it is first written.
+        ask(server, [(0, noise(CACHE_TOKENS // 16 - 4), 4) for _ in range(16)])
         for _ in range(args.repeats):
             (one,) = ask(server, [(0, noise(PROMPT), NEW + 1)])
             many = ask(server, [(0, noise(PROMPT), NEW + 1) for _ in range(16)])

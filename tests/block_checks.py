@@ -5,6 +5,8 @@ from quantized import random_blocks
 
 from atoll.kernels.quantized.block_types import BLOCK_TYPES
 
+WIDTHS_OF_CODES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"]
+"""Block types with codes of each width."""
 _LEVEL_ERROR = {"NF4": 0.5 / 127, "FP8": 0.5 / 127}
 """Of a block's largest weight, for the types whose levels the kernels round to int8."""
 

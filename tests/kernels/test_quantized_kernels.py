@@ -66,7 +66,7 @@ def test_each_block_type(any_backend, name):
     block_checks.check_block_type(any_backend, name)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", block_checks.WIDTHS_OF_CODES)
 def test_the_largest_sums_do_not_overflow(any_backend, name):
     block_checks.check_largest_sums(any_backend, name)
 
@@ -97,7 +97,9 @@ def test_matrices_of_any_shapes_and_types_side_by_side(backend, rows, num_groups
     assert_backward(backend.quantized_input_gradient(dy, weights), dy, weights)
 
 
-def test_more_rows_than_one_block_give_what_each_gives_alone(backend):
+@pytest.mark.parametrize("threads", [2, 9], ids=["threads-have-their-own-rows", "threads-share-rows"])
+def test_more_rows_than_one_block_give_what_each_gives_alone(backend, threads):
+    torch.set_num_threads(threads)
     weight = random_blocks(Q4_0, 70, 288)
     for multiply, width in ((backend.quantized_linear, 288), (backend.quantized_input_gradient, 70)):
         x = torch.randn(2, 530, width)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import block_checks
 import pytest
 import torch
 from families import save_model
@@ -23,6 +24,7 @@ import atoll
 from atoll.kernels.base import WeightFormat
 from atoll.kernels.cpu import library
 from atoll.kernels.cpu.backend import NativeCpuBackend
+from atoll.kernels.quantized.block_types import BLOCK_TYPES
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.stored_weight import StoredWeight
@@ -106,6 +108,14 @@ def test_matmuls_of_every_tile_height(backend, kind):
         for rows in range(1, 13):
             torch.set_num_threads(1 + rows % 2)
             assert torch.equal(linear(x[:rows]), result[:rows])
+
+
+def test_quantized_weights_of_each_block_type(backend):
+    for name in BLOCK_TYPES:
+        block_checks.check_block_type(backend, name)
+    for name in block_checks.WIDTHS_OF_CODES:
+        block_checks.check_largest_sums(backend, name)
+    block_checks.check_bfloat16(backend)
 
 
 @pytest.mark.parametrize("values", [[127], [-127, 127], range(-127, 128)], ids=["largest", "both-signs", "all"])

@@ -121,14 +121,15 @@ INLINE void block_tile_of(int height, int traits, BLOCK_TILE_ARGUMENTS) {
     UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = all(0);
     NOT_UNROLLED for (int64_t g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < FETCHES_PER_GROUP; i++, ahead += stride) FETCH(ahead);
+        UNROLLED for (int r = 0; r < height; r++) FETCH((const char *)(x + height) + (g * height + r) * (sizeof *x / CHUNK_GROUPS));
         add_group(height, 2, traits, totals, x, w[g], g);
     }
     UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++)
         out[r][v] = multiply_add(totals[r][v], all(x[r].scale), out[r][v]);
 }
 
-// Adds a chunk of `height` rows, times a chunk of a panel, to `out`. Meanwhile it fetches from `ahead` on, `stride` apart.
-static void block_tile(int height, int traits, BLOCK_TILE_ARGUMENTS) {
+// Adds a chunk of `height` rows, times a chunk of a panel, to `out`. It fetches the next rows, and from `ahead` on, `stride` apart.
+NOT_INLINE void block_tile(int height, int traits, BLOCK_TILE_ARGUMENTS) {
 #define TILE_WITH(constant) if (!((constant) & ~TILE_TRAITS) && (traits & TILE_TRAITS) == (constant)) { \
     enum { TRAITS = constant }; \
     FOR_HEIGHT(height, INT8_HEIGHT, BLOCK_TILE) }
@@ -180,26 +181,27 @@ static void load_chunk(words *to, const Matrix *m, int64_t row, int64_t step, in
     transpose(to, copy[0], MAX_CHUNK_BYTES, size);
 }
 
-INLINE void fetch_lanes(const char *from, int64_t stride, int64_t first, int64_t end) {
-    for (int64_t at = first; at < end; at += 64)
-        UNROLLED for (int lane = 0; lane < LANES / 2; lane++) FETCH(from + lane * stride + at);
+// For half of the lanes, `count` places that are `gap` apart.
+INLINE void fetch_lanes(const char *from, int64_t stride, int64_t count, int64_t gap) {
+    NOT_UNROLLED for (; count; count--, from += gap)
+        UNROLLED for (int lane = 0; lane < LANES / 2; lane++) FETCH(from + lane * stride);
 }
 
 // One row times `LANES * count` rows of the matrix. Each lane takes `count` of them in turn, and so reads one long stream.
 static void dot_streams(float *results, const Matrix *m, int64_t first, int64_t count, const InputChunk *x) {
     int64_t chunks = parts(m->inputs, CHUNK_INPUTS), chunk_bytes = block_types[m->kind].chunk_bytes;
-    int64_t stride = count * m->row_bytes, fetched = 0;
+    int64_t stride = count * m->row_bytes, lines = parts(chunk_bytes, 64), gap = parts(chunk_bytes, lines), half = LANES / 2 * stride;
     const char *start = m->data + first * m->row_bytes;
     _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
+    for (int i = 0; i < 2; i++) fetch_lanes(start + i * half, stride, parts(MIN(STREAM_AHEAD_BYTES, stride), 64), 64);
     for (int64_t row = 0; row < count; row++) {
         floats total = {0};
         for (int64_t chunk = 0; chunk < chunks; chunk++) {
-            int64_t due = MIN(row * m->row_bytes + chunk * chunk_bytes + STREAM_AHEAD_BYTES, stride);
-            fetch_lanes(start, stride, fetched, due);
+            const char *ahead = start + row * m->row_bytes + chunk * chunk_bytes + STREAM_AHEAD_BYTES;
+            fetch_lanes(ahead, stride, lines, gap);
             load_chunk(raw, m, first + row, count, chunk);
-            fetch_lanes(start + LANES / 2 * stride, stride, fetched, due);
+            fetch_lanes(ahead + half, stride, lines, gap);
             total = dot_chunk(m->kind, total, x + chunk, raw, groups_in(m->inputs, chunk));
-            fetched = MAX(fetched, padded(due, 64));
         }
         for (int lane = 0; lane < LANES; lane++) results[lane * count + row] = total[lane];
     }

@@ -220,7 +220,7 @@ DECODER(NF4) {
 }
 
 // Its values are rounded to bytes. The bits of an E4M3 number, moved into an fp16, give 1/256 of it.
-static __attribute__((noinline)) void decode_FP8(Group *to, const words *w, unsigned g) {
+NOT_INLINE void decode_FP8(Group *to, const words *w, unsigned g) {
     floats values[GROUP_SIZE];
     UNROLLED_BY_FOUR for (unsigned k = 0; k < GROUP_SIZE; k++) {
         words code = byte_at(w + 9 * g + 1, k);

@@ -44,65 +44,81 @@ int pack(const Matrix *m, const float *weights, int64_t first, int64_t count, in
     return 1;
 }
 
-typedef struct {
+// Rows are staged and multiplied a block at a time, so that they are still in the cache when they are read.
+typedef struct LinearCall {
+    void (*run_block)(Thread me, const struct LinearCall *call, float *room, const char *x, int64_t rows, Output out);
     const Product *product;
     const char *x;
-    char *out;
-    int64_t rows, block_rows, is_bfloat16;
+    int64_t rows, width;
+    Output out;
+    int64_t is_by_rows;  // Whether each thread has whole blocks to itself, which needs no barrier and no shared memory.
+    int64_t block_rows, room_words;
     float *room;
     GradientRoom *gradient_rooms;
 } LinearCall;
 
-// Rows are staged a block at a time, so that they are still in the cache when they are read.
-INLINE int64_t block_rows(int64_t rows, int64_t most) { return parts(rows, parts(rows, most)); }
-
 static void linear_part(Thread me, const void *given) {
-    const LinearCall c = *(const LinearCall *)given;
-    int64_t inputs = c.product->matrices->inputs, outputs = count_outputs(c.product), size = c.is_bfloat16 ? 2 : 4;
-    for (int64_t first = 0; first < c.rows; first += c.block_rows) {
-        int64_t rows = MIN(c.block_rows, c.rows - first);
-        Matmul matmul = matmul_for(c.product, rows, c.room);
-        if (first) barrier(me);
-        FOR_OWN(row, me, rows) stage(&matmul, row, c.x + (first + row) * inputs * size, c.is_bfloat16);
-        barrier(me);
-        multiply(me, &matmul, (Output){c.out + first * outputs * size, outputs, 0, c.is_bfloat16}, NULL);
+    LinearCall c = *(const LinearCall *)given;
+    int64_t size = c.out.is_bfloat16 ? 2 : 4;
+    ThreadTeam alone = {0};
+    Thread in_block = c.is_by_rows ? (Thread){&alone, 0, 1} : me;
+    if (c.is_by_rows) c.room += me.rank * c.room_words;
+    if (c.gradient_rooms) c.gradient_rooms += me.rank;
+    for (int64_t block = 0;; block++) {
+        int64_t first = (c.is_by_rows ? me.team->tickets++ : block) * c.block_rows;
+        if (first >= c.rows) return;
+        if (block) barrier(in_block);
+        Output out = c.out;
+        out.data += first * out.width * size;
+        c.run_block(in_block, &c, c.room, c.x + first * c.width * size, MIN(c.block_rows, c.rows - first), out);
     }
+}
+
+// Blocks have at most `most` rows. A thread decodes all weights for a block of its own, which half as many rows pay for.
+static void divide_rows(LinearCall *c, int64_t most, int64_t threads) {
+    c->is_by_rows = c->rows >= threads * (most / 2);
+    c->block_rows = parts(c->rows, padded(parts(c->rows, most), c->is_by_rows ? threads : 1));
+}
+
+static int run_blocks(LinearCall *c, int64_t threads) {
+    c->room = allocate(c->room_words * (c->is_by_rows ? threads : 1));
+    if (!c->room) return 0;
+    run_team(threads, linear_part, c);
+    free(c->room);
+    return 1;
+}
+
+static void linear_block(Thread me, const LinearCall *c, float *room, const char *x, int64_t rows, Output out) {
+    Matmul matmul = matmul_for(c->product, rows, room);
+    FOR_OWN(row, me, rows) stage(&matmul, row, x + row * c->width * (out.is_bfloat16 ? 2 : 4), out.is_bfloat16);
+    barrier(me);
+    multiply(me, &matmul, out, NULL);
 }
 
 // `x` and `out` are in fp32, or for matrices of blocks both may be in bf16.
 int linear(const Product *p, const void *x, int64_t rows, void *out, int64_t is_bfloat16, int64_t threads) {
-    LinearCall call = {p, x, out, rows, p->matrices->row_bytes ? block_rows(rows, ROW_BLOCK) : rows, is_bfloat16};
-    call.room = allocate(matmul_for(p, call.block_rows, NULL).num_words);
-    if (!call.room) return 0;
-    run_team(threads, linear_part, &call);
-    free(call.room);
-    return 1;
+    LinearCall call = {linear_block, p, x, rows, p->matrices->inputs, {out, count_outputs(p), 0, is_bfloat16}, .block_rows = rows};
+    if (p->matrices->row_bytes) divide_rows(&call, ROW_BLOCK, threads);
+    call.room_words = matmul_for(p, call.block_rows, NULL).num_words;
+    return run_blocks(&call, threads);
 }
 
-static void input_gradient_part(Thread me, const void *given) {
-    const LinearCall c = *(const LinearCall *)given;
-    int64_t inputs = c.product->matrices->inputs, outputs = count_outputs(c.product), size = c.is_bfloat16 ? 2 : 4;
-    InputChunk *dy = (InputChunk *)c.room;
-    for (int64_t first = 0; first < c.rows; first += c.block_rows) {
-        int64_t rows = MIN(c.block_rows, c.rows - first);
-        if (first) barrier(me);
-        FOR_OWN(row, me, rows) stage_gradient(dy + row, rows, c.product, c.x + (first + row) * outputs * size, c.is_bfloat16);
-        barrier(me);
-        Output out = {c.out + first * inputs * size, inputs, 0, c.is_bfloat16};
-        multiply_transposed(me, c.gradient_rooms + me.rank, c.product, dy, rows, &out);
-    }
+static void input_gradient_block(Thread me, const LinearCall *c, float *room, const char *dy, int64_t rows, Output out) {
+    InputChunk *staged = (InputChunk *)room;
+    FOR_OWN(row, me, rows) stage_gradient(staged + row, rows, c->product, dy + row * c->width * (out.is_bfloat16 ? 2 : 4), out.is_bfloat16);
+    barrier(me);
+    multiply_transposed(me, c->gradient_rooms, c->product, staged, rows, &out);
 }
 
 // The gradient of `linear` for its `x`, with matrices of blocks.
 int input_gradient(const Product *p, const void *dy, int64_t rows, void *dx, int64_t is_bfloat16, int64_t threads) {
-    LinearCall call = {p, dy, dx, rows, block_rows(rows, GRADIENT_ROW_BLOCK), is_bfloat16};
-    int64_t num_words = padded(gradient_words(p, call.block_rows), 16);
-    call.room = allocate(num_words + threads * sizeof(GradientRoom) / 4);
-    if (!call.room) return 0;
-    call.gradient_rooms = (GradientRoom *)(call.room + num_words);
-    run_team(threads, input_gradient_part, &call);
-    free(call.room);
-    return 1;
+    LinearCall call = {input_gradient_block, p, dy, rows, count_outputs(p), {dx, p->matrices->inputs, 0, is_bfloat16}};
+    divide_rows(&call, GRADIENT_ROW_BLOCK, threads);
+    call.room_words = padded(gradient_words(p, call.block_rows), 16);
+    call.gradient_rooms = (GradientRoom *)allocate(threads * sizeof(GradientRoom) / 4);
+    int has_memory = call.gradient_rooms && run_blocks(&call, threads);
+    free(call.gradient_rooms);
+    return has_memory;
 }
 
 typedef struct {

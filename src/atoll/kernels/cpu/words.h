@@ -3,6 +3,11 @@
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+#ifdef __clang__
+#define NOT_INLINE static __attribute__((noinline))
+#else
+#define NOT_INLINE static __attribute__((noinline, noclone))
+#endif
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define UNROLLED_BY_FOUR _Pragma("GCC unroll 4")
 
