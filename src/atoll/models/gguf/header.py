@@ -56,12 +56,12 @@ class Metadata(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: Metadata
     tensors: dict[str, TensorInfo]
 
 
-def read_header(path: Path, file_number: int = 0) -> Header:
+def read_header(path: Path, file_number: int = 0) -> GgufHeader:
     """Raises `ValueError`, with the problem, unless every tensor lies whole and by itself in the file."""
     with path.open("rb") as file:
         _check_start(file.read(8))
@@ -88,7 +88,7 @@ def read_header(path: Path, file_number: int = 0) -> Header:
             raise ValueError(f"the tensor {name!r} is not aligned to {alignment} bytes, so the file is damaged")
         tensors[name] = TensorInfo(_type_name(name, type_number, shape), shape, start + offset, file_number)
     _check_extents(tensors, file_size)
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 def _check_start(start: bytes) -> None:

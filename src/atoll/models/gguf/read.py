@@ -15,13 +15,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.models.gguf.architectures import FUSED_EXPERTS, HEAD, Architecture, architecture_named, expert_halves
-from atoll.models.gguf.header import Header, Metadata, read_header
+from atoll.models.gguf.header import GgufHeader, Metadata, read_header
 from atoll.models.gguf.pre_tokenizers import QWEN2, pre_tokenizer_named
 from atoll.models.gguf.rope import ROPE_TENSORS
 from atoll.models.gguf.settings import decode_config, tensor_shapes
 from atoll.models.gguf.tensors import FLOAT_TYPES, TensorInfo
 from atoll.models.gguf.vocabulary import PREFIX, Vocabulary
-from atoll.models.gguf.weights import WeightSource
+from atoll.models.gguf.weights import GgufWeight
 
 _SIZES_FROM_TENSORS = {
     "expert_feed_forward_length": "blk.0.ffn_down_exps.weight",
@@ -34,7 +34,7 @@ _SIZES_FROM_TENSORS = {
 class GgufModel:
     config: Any
     vocabulary: Vocabulary
-    weights: dict[str, WeightSource]
+    weights: dict[str, GgufWeight]
     """By the loaded model's names. A tied head is left out."""
 
 
@@ -69,7 +69,7 @@ def read_model(files: Sequence[Path]) -> GgufModel:
         return GgufModel(config, vocabulary, _weight_sources(architecture, config, tensors))
 
 
-def _check_split(header: Header, first: Header, number: int, count: int) -> None:
+def _check_split(header: GgufHeader, first: GgufHeader, number: int, count: int) -> None:
     stated_count = header.metadata.optional("split.count", int) or 1
     stated_number = header.metadata.or_default("split.no", 0)
     if (stated_number, stated_count) != (number, count):
@@ -131,7 +131,7 @@ def _config(
 
 def _weight_sources(
     architecture: Architecture, config: Any, tensors: Mapping[str, TensorInfo]
-) -> dict[str, WeightSource]:
+) -> dict[str, GgufWeight]:
     try:
         shapes = tensor_shapes(config)
     except (RuntimeError, OverflowError) as error:
@@ -153,7 +153,7 @@ def _weight_sources(
                 )
         else:
             parts = [_take(unused, stored_name, shape)]
-        sources[name] = WeightSource(parts, architecture.interleaved_heads(name, config), architecture.added_to(name))
+        sources[name] = GgufWeight(parts, architecture.interleaved_heads(name, config), architecture.added_to(name))
     if unused:
         raise ValueError(f"it has the tensor {min(unused)!r}, which transformers' {config.model_type} has no place for")
     return sources

@@ -18,7 +18,7 @@ _REARRANGED = "rearranged.bin"
 _ALIGNMENT = 64
 
 
-class WeightSource(msgspec.Struct, frozen=True, array_like=True):
+class GgufWeight(msgspec.Struct, frozen=True, array_like=True):
     """How one tensor of the loaded model follows from those of the file."""
 
     parts: list[TensorInfo]
@@ -47,7 +47,7 @@ class WeightSource(msgspec.Struct, frozen=True, array_like=True):
                     yield from pieces(tensor[expert])
 
 
-def index_folder(files: Sequence[Path], sources: Mapping[str, WeightSource] | None = None) -> Path:
+def index_folder(files: Sequence[Path], sources: Mapping[str, GgufWeight] | None = None) -> Path:
     """Where the index of the files' tensors is kept. `sources` saves reading the headers, if they have been read."""
 
     def write(folder: Path) -> None:
@@ -83,11 +83,11 @@ def open_gguf(files: Sequence[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_index(folder: Path) -> dict[str, WeightSource]:
-    return msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[str, WeightSource])
+def _read_index(folder: Path) -> dict[str, GgufWeight]:
+    return msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[str, GgufWeight])
 
 
-def _rearranged_bytes(path: Path, sources: Sequence[WeightSource], contents: Sequence[Tensor]) -> Tensor:
+def _rearranged_bytes(path: Path, sources: Sequence[GgufWeight], contents: Sequence[Tensor]) -> Tensor:
     """They are written once, so that later starts only map them, and processes share their pages."""
     with FileLock(path.parent.with_suffix(".lock")):
         if not path.exists():
