@@ -8,6 +8,7 @@ Ollama runs on a loopback port, with its own home and models folder and its clou
 """
 
 import argparse
+import difflib
 import json
 import os
 import socket
@@ -78,7 +79,7 @@ class Ollama:
     def prompt(self, name: str, chat: Chat) -> str:
         messages = [turn | {"thinking": turn.get("reasoning_content", "")} for turn in chat.messages]
         think = chat.template_kwargs.get("enable_thinking")
-        response = self.chat(name, messages, tools=chat.tools, think=think, _debug_render_only=True)
+        response = self.chat(name, messages, tools=chat.tools, think=think, truncate=False, _debug_render_only=True)
         return response["_debug_info"]["rendered_template"]
 
     def capabilities(self, name: str) -> list[str]:
@@ -190,7 +191,11 @@ def compare_prompts(ollama: Ollama, templates: list[Path], work: Path) -> bool:
         chats = [chat for chat in chats if derived.has_tools or not chat.tools]
         chats = [chat for chat in chats if "thinking" in capabilities or not chat.template_kwargs]
         expected = [TemplateProbe(template).prompt(chat) for chat in chats]
-        matches = [ours == ollama.prompt("tiny", chat) for chat, ours in zip(chats, expected, strict=True) if ours]
+        pairs = [(ours, ollama.prompt("tiny", chat)) for chat, ours in zip(chats, expected, strict=True) if ours]
+        matches = [ours == theirs for ours, theirs in pairs]
+        if not all(matches):
+            ours, theirs = pairs[matches.index(False)]
+            print(*difflib.unified_diff(ours.splitlines(), theirs.splitlines(), "atoll", "Ollama"), sep="\n")
         print(f"{path.stem}: {sum(matches)} of {len(matches)} prompts are equal; {', '.join(capabilities)}")
         is_right &= all(matches)
     return is_right

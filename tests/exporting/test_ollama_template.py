@@ -80,7 +80,7 @@ def test_published_templates_give_their_own_prompts(name, has_tools):
     ]
     if has_tools:
         calling = turn("assistant", "", tool_calls=[CALL], reasoning_content="Ask.")
-        chats.append(Chat([question, calling, turn("tool", "Sun.")], TOOLS))
+        chats.append(Chat([question, calling, turn("tool", 'Sun.\n"Dry."')], TOOLS))
     for chat in chats:
         expected = tokenizer.apply_chat_template(
             chat.messages, tools=chat.tools or None, add_generation_prompt=True, tokenize=False, **chat.template_kwargs

@@ -64,6 +64,7 @@ def run_text(run: RunSource, num_tokens: int, say: Callable[[str], None]) -> Exp
 def _read_job(run: RunSource) -> Job:
     # The run's own copy of the model's small files has its chat template and its conversion already.
     config = dataclasses.replace(run.config, chat_template=None, ladder=None, trust_remote_code=run.trust_remote_code)
+    config = dataclasses.replace(config, eval_rows=None)  # --check-tokens sets the check's own limit.
     inputs = open_inputs(config, run.folder)
     received = run.run.path / "data"
     if (received / "train" / MANIFEST_FILE).exists():

@@ -138,13 +138,18 @@ class TemplateProbe:
 
     def trimmed_sides(self, role: Kind) -> tuple[bool, bool]:
         """Whether white space is removed from the start, and from the end, of this role's text."""
-        messages = _messages(_PATHS["tool"] if role == "tool" else ["system", "user", "assistant", "user"])
-        turn = next(turn for turn in reversed(messages) if turn["role"] == role)
-        turn["content"] = "\t ProbeText \t"
-        text = self.prompt(Chat(messages, _PROBE_TOOLS if role == "tool" else [])) or ""
+        text = self._prompt_with(role, "   ProbeText   ")
         if "ProbeText" not in text:
             return False, False
-        return "\t ProbeText" not in text, "ProbeText \t" not in text
+        return "   ProbeText" not in text, "ProbeText   " not in text
+
+    def escapes_as_json(self, role: Kind) -> bool:
+        return 'Probe\\"Text' in self._prompt_with(role, 'Probe"Text')
+
+    def _prompt_with(self, role: Kind, content: str) -> str:
+        messages = _messages(_PATHS["tool"] if role == "tool" else ["system", "user", "assistant", "user"])
+        next(turn for turn in reversed(messages) if turn["role"] == role)["content"] = content
+        return self.prompt(Chat(messages, _PROBE_TOOLS if role == "tool" else [])) or ""
 
     @cached_property
     def default_system(self) -> str | None:

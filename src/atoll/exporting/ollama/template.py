@@ -32,7 +32,7 @@ _RULE = _turn("system", "Be brief.\nUse {{ no }} lists.")
 _ASK = _turn("user", 'What\'s "tea" in French?')
 _ANSWER = _turn("assistant", "Thé.")
 _MORE = _turn("user", "And (green) tea?")
-_RESULT = _turn("tool", "3 euros")
+_RESULT = _turn("tool", '{"euros": 3}')
 _TOOLS = [_tool("price", "item", "shop"), _tool("time", "zone"), _tool("map", "place")]
 _HISTORY = [_ASK, _ANSWER, _MORE, _turn("assistant", "Thé vert."), _turn("user", "Thanks!")]
 

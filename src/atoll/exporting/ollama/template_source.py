@@ -77,7 +77,9 @@ class TemplateWriter:
         return action("$text := $message.Content") + branches(cases, self._text("user"))
 
     def _text(self, kind: Kind) -> Code:
-        return self._segment(kind, self._trim("$text", kind) + action("$text"))
+        # The quotation marks of a JSON string are part of the text around the segment.
+        text = "slice (json $text) 1 (len (slice (json $text) 1))" if self._probe.escapes_as_json(kind) else "$text"
+        return self._segment(kind, self._trim("$text", kind) + action(text))
 
     def _segment(self, kind: Kind, body: Code) -> Code:
         return self._before(kind) + body + action(f"$previous = {quoted(kind)}")
