@@ -1,13 +1,16 @@
+import gc
 import json
 import re
+import sys
 
+import psutil
 import pytest
 import torch
 from families import save_model
 
 from atoll.calibration import folder as folder_module
 from atoll.calibration import text
-from atoll.calibration.divergence import divergence
+from atoll.calibration.divergence import divergences
 from atoll.calibration.folder import quantized_as, quantized_folder
 from atoll.calibration.quantizer import Quantizer
 from atoll.calibration.target import Target
@@ -87,14 +90,13 @@ def test_calibration_beats_plain_rounding(tmp_path, family, changes):
 
 
 def test_divergence_is_that_of_the_stock_model(llama, calibrated):
-    found = divergence(llama, calibrated, OTHER_TEXT)
+    (found,) = divergences(llama, [calibrated], OTHER_TEXT)
     assert found.kl == pytest.approx(kl_by_transformers(llama, calibrated), rel=1e-3)
     assert found.num_tokens == sum(len(ids) - 1 for ids in OTHER_TEXT)
     ids = OTHER_TEXT[0]
-    is_target = torch.arange(len(ids)) >= 50
-    masked = divergence(llama, llama, [ids], loss_masks=[is_target])
-    loss = source.load_model(llama)(input_ids=ids[None], labels=ids.where(is_target, -100)[None]).loss.item()
-    assert masked == pytest.approx((0, 1, loss, loss, len(ids) - 50), abs=1e-4)
+    (same,) = divergences(llama, [llama], [ids])
+    loss = source.load_model(llama)(input_ids=ids[None], labels=ids[None]).loss.item()
+    assert same == pytest.approx((0, 1, loss, loss, len(ids) - 1), abs=1e-4)
 
 
 def test_a_second_start_reads_no_text_and_other_text_is_another_model(llama, tmp_path, monkeypatch):
@@ -199,3 +201,24 @@ def test_too_little_text_is_made_up_and_long_samples_are_cut(llama):
 def test_a_missing_file_is_refused(llama, tmp_path):
     with pytest.raises(UserError, match=r"absent\.txt"):
         quantized_folder(llama, QuantizationOptions(quantize="int4", calibrate=str(tmp_path / "absent.txt")), quiet)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the resident size of each mapped file.")
+def test_weights_and_activations_stay_in_their_files(tmp_path, monkeypatch):
+    folder = save_model(tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
+    resident = []
+
+    def measured(*arguments):
+        maps = psutil.Process().memory_maps()
+        files = [each for each in maps if each.path.startswith((str(folder), str(cache_dir("scratch"))))]
+        resident.append(sum(each.rss for each in files))
+        return calibrate_block(*arguments)
+
+    calibrate_block = Quantizer._calibrate_block
+    monkeypatch.setattr(Quantizer, "_calibrate_block", measured)
+    gc.collect()
+    options = QuantizationOptions(calibrate_tokens=1024)
+    quantized_as(folder, options, Target("q4_0", tunes=False), quiet, OWN_TEXT)
+    assert len(resident) == 8
+    assert max(resident) < (folder / "model.safetensors").stat().st_size / 4

@@ -1,6 +1,7 @@
 """How far one model's predictions are from another's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,29 +35,30 @@ class Predictions(NamedTuple):
     inputs: Sequence[Tensor]
 
 
-def divergence(
+def divergences(
     reference: Path,
-    other: Path,
+    others: Iterable[Path],
     sequences: Sequence[Tensor],
     device: torch.device | None = None,
     trust_remote_code: bool = False,
     dtype: torch.dtype = torch.float32,
-    loss_masks: Sequence[Tensor] | None = None,
-) -> Divergence:
-    """Between two folders of one architecture, on sequences of token ids. `loss_masks` select the targets.
+) -> Iterator[Divergence]:
+    """Of folders with the reference's architecture, on sequences of token ids.
 
     Only one block is in memory at a time. It raises `NotImplementedError` as `StreamedModel` does.
     """
-    device = device or torch.device("cpu")
-    backend = select_backend(device, dtype)
+    backend = select_backend(device or torch.device("cpu"), dtype)
     batches: list[Packing] = []
-    predictions = []
-    for folder in (reference, other):
+    expected = None
+    for folder in chain([reference], others):
         with open_weights(folder, cache_dir("scratch"), trust_remote_code=trust_remote_code) as weights:
             model = StreamedModel(source.load_config(folder, trust_remote_code), weights, backend, trust_remote_code)
-            batches = batches or in_batches(sequences, model.packs, device, loss_masks)
-            predictions.append(Predictions(model.head(), model.head_inputs(batches)))
-    return compare(model, batches, *predictions)
+            batches = batches or in_batches(sequences, model.packs, backend.device)
+            predictions = Predictions(model.head(), model.head_inputs(batches))
+        if expected is None:
+            expected = predictions
+        else:
+            yield compare(model, batches, expected, predictions)
 
 
 @torch.no_grad()

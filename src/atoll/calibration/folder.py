@@ -20,7 +20,7 @@ from atoll.calibration.streamed_model import BATCH_TOKENS, StreamedModel, in_bat
 from atoll.calibration.target import Target, is_four_bit
 from atoll.config.options import listed, size_bytes
 from atoll.config.sections import QuantizationOptions
-from atoll.core.device import free_memory, pick_dtype, release_memory
+from atoll.core.device import free_memory, pick_dtype, release_memory, reuse_buffers
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit, memory_too_low_error, runtime_bytes
@@ -39,10 +39,11 @@ from atoll.quantization import weights_file
 _METHOD_VERSION = 1
 """Raise this whenever the same input would give other weights, so that no cache holds the old ones."""
 _TOKENS_PER_COLUMN = 16
-_DEFAULT_TOKENS = 32_768
+_DEFAULT_TOKENS = 24_576
 """The default is at most this, and less for a model whose matrices are narrow."""
 _MAX_TUNED_ON_CPU = 250_000_000
-"""Tuning takes most of the time. On a CPU, a model with more weights is tuned only if more tokens are asked for."""
+"""Tuning takes most of the time. On a CPU, a model with more weights is tuned only if many tokens are asked for."""
+_MANY_TOKENS = 65_536
 
 
 def quantized_folder(
@@ -91,7 +92,7 @@ def quantized_as(
         num_tokens = max(options.calibrate_tokens or _DEFAULT_TOKENS, text.MIN_TOKENS)
         default_text = text.draw(default_text, num_tokens, BATCH_TOKENS)
 
-    words = [str(_METHOD_VERSION), target.mix, str(target.max_bytes)]
+    words = [str(_METHOD_VERSION), target.mix, str(target.max_bytes), str(target.tunes)]
     if not source.weight_files(folder):
         words.append(f"seed {options.seed}")
     if calibrates:
@@ -136,6 +137,8 @@ def _quantize(
     dtype = pick_dtype("auto", device)
     # Sums of squares would overflow fp16.
     backend = select_backend(device, torch.float32 if dtype == torch.float16 else dtype)
+    if not memory_bytes:
+        reuse_buffers()
     with ExitStack() as stack:
         stack.enter_context(enforce_memory_limit(memory_bytes))
         weights = dict(stack.enter_context(open_weights(folder, cache_dir("scratch"), options.seed, trusted)))
@@ -153,10 +156,10 @@ def _quantize(
         reason = "to calibrate this model, though --calibrate none needs less"
         _require_memory(memory.calibration_bytes(matrices, backend.dtype), memory_bytes, device, reason)
         is_small = sum(matrix.num_weights for matrix in matrices) <= _MAX_TUNED_ON_CPU
-        tunes = is_small or device.type != "cpu" or (options.calibrate_tokens or 0) > _DEFAULT_TOKENS
+        tunes = is_small or device.type != "cpu" or (options.calibrate_tokens or 0) >= _MANY_TOKENS
         num_tokens = sum(len(batch.ids) for batch in batches)
         say(f"Quantizing the model, calibrated on {num_tokens:,} tokens. The result is kept in the cache.")
-        return quantizer.calibrate(model, batches, tunes)
+        return quantizer.calibrate(model, batches, tunes if target.tunes is None else target.tunes)
 
 
 def _streamed(

@@ -254,19 +254,16 @@ def on_disk(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [allocator.put(tensor.detach().cpu().contiguous()) for tensor in tensors]
 
 
-def in_batches(
-    sequences: Sequence[Tensor], packs: bool, device: torch.device, loss_masks: Sequence[Tensor] | None = None
-) -> list[Packing]:
-    """With `packs`, short sequences share a batch. Without `loss_masks`, each token but the first is a target."""
+def in_batches(sequences: Sequence[Tensor], packs: bool, device: torch.device) -> list[Packing]:
+    """Each token but a sequence's first is a target. With `packs`, short sequences share a batch."""
     groups: list[list[MaskedSample]] = []
     room = 0
-    for index, ids in enumerate(sequences):
-        loss_mask = np.ones(len(ids), bool) if loss_masks is None else np.asarray(loss_masks[index])
-        if not loss_mask[1:].any():
+    for ids in sequences:
+        if len(ids) < 2:
             continue
         if not packs or len(ids) > room:
             groups.append([])
             room = BATCH_TOKENS
-        groups[-1].append((np.asarray(ids), loss_mask))
+        groups[-1].append((ids.numpy(), np.ones(len(ids), bool)))
         room -= len(ids)
     return [pack(group, device) for group in groups]

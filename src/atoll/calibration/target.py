@@ -18,6 +18,8 @@ class Target:
     """For all tensors, with 4 bytes for each value that is not quantized. By default, the mix's own size."""
     base: Path | None = None
     """The quantized model that was fine-tuned. Its types and scales are used again, which adds little new error."""
+    tunes: bool | None = None
+    """Whether calibration ends by tuning the scales. By default it does, unless that would take too long."""
 
 
 def is_four_bit(tensors: Mapping[str, Tensor]) -> bool:
