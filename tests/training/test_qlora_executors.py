@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from processes import column, events
+from families import assert_same_weights
+from processes import column, events, free_address
 from quantized_runs import QLORA, assert_same_adapters, assert_same_training
 from results import wait
 from tiers import force
@@ -13,6 +14,7 @@ from atoll.core import mapped
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.loading.weights import stored_tensors
 from atoll.parallel.offload.weights import OffloadedWeights
+from atoll.training.artifacts import quantized_base
 
 ROOMY = "100GB"
 TOKEN_ROWS = {"train_tokens": "97,257"}
@@ -99,6 +101,22 @@ def test_a_joiner_trains_on_the_first_islands_bits(twins, expanded_run, fleet, t
     assert_same_training(tmp_path / "island0", expanded_run("llama", **TOKEN_ROWS))
     name = "quantized.safetensors"
     assert (tmp_path / "island1/base" / name).read_bytes() == (packed / name).read_bytes()
+
+
+def never_quantize():
+    quantized_base.quantized_folder = None
+
+
+def test_a_site_with_its_own_copy_of_the_model_takes_the_runs_quantized_weights(twins, start, chats, tmp_path):
+    """One that trusts code takes nothing else of the model from the run."""
+    _, model = twins("llama")
+    address = free_address()
+    options = {"quantize": "int4", "calibrate": "none", "lora": 2, "steps": 1, "seq_len": 64, "sync_every": 1}
+    first = start(model=model, listen=address, min_islands=2, sync="fedavg", **options)
+    wait([start("site", [never_quantize], join=address, data=chats, model=model, trust_remote_code=True), first])
+    assert_same_adapters(tmp_path / "run", tmp_path / "site")
+    assert "quantized weights take" in events(tmp_path / "site", "loaded")[0]["message"]
+    assert_same_weights(tmp_path / "run", tmp_path / "site")
 
 
 def test_a_checkpoint_resumes_under_another_executor(twins, expanded_run, train, monkeypatch):

@@ -10,17 +10,19 @@ import msgspec
 from atoll.config.options import flag, make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import ProtocolError, UserError
-from atoll.core.files import scratch_folder
-from atoll.core.owned_files import expect_files
+from atoll.core.files import link_file, scratch_folder
+from atoll.core.owned_files import add_file, expect_files
 from atoll.data.corpus import Corpus
 from atoll.models import ladder_conversion
 from atoll.models.adapters.starting_folder import starting_folder
 from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import hub, source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.chat_template import read_chat_template
 from atoll.models.loading.save import save_random_model
 from atoll.net.membership.contact import Contact
 from atoll.net.messages import FileOffer
+from atoll.quantization import weights_file
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.run_start import RunStart
 from atoll.training.elastic.bootstrap import JoinConfig
@@ -102,14 +104,43 @@ def receive_job(
         job = job_from_folder(own_config, config, join_config, folder)
         _check_own_corpus(own_config, config, join_config, job.inputs.folder)
         folder.record_start(RunStart.of(job, config.model))
-        folder.write_base(job, keep_weights=False)
-        return job
+        _write_own_base(contact, job, folder, logger)
+        return _with_the_runs_quantized_weights(job, folder)
     _fetch_files(contact, own_config, config, join_config, folder, logger)
     job = job_from_folder(own_config, config, join_config, folder)
     folder.record_start(RunStart.of(job, config.model))
     if job.config.ladder and job.config.lora:
         ladder_conversion.complete_base_folder(folder.base, job.inputs.folder)
     return job
+
+
+def _write_own_base(contact: Contact, job: Job, folder: RunDirectory, logger: RunLogger) -> None:
+    """From the joiner's own copy of the model, but for the weights of `--quantize`, which it could not reproduce."""
+    name = f"base/{weights_file.NAME}"
+    if not (job.config.quantize and name in contact.offer.files):
+        folder.write_base(job, keep_weights=False)
+        return
+    with scratch_folder(folder.path) as scratch:
+        contact.fetch({name: contact.offer.files[name]}, scratch, logger.event, have=[folder.path / name])
+        folder.write_base(job, keep_weights=False)
+        add_file(folder.base, scratch / name)
+
+
+def _with_the_runs_quantized_weights(job: Job, folder: RunDirectory) -> Job:
+    """For a joiner that trusts code. It loads nothing else from the run's `base/`, which a peer may have filled."""
+    own = job.inputs.folder
+    weights = folder.base / weights_file.NAME
+    if not (job.config.quantize and weights.exists()) or source.is_quantized(own):
+        return job
+    own_weights = source.weight_files(own)
+    files = sorted(path for path in own.iterdir() if path.is_file() and path not in own_weights)
+
+    def write(out: Path) -> None:
+        for path in [*files, weights]:
+            link_file(out / path.name, path)
+
+    linked = cached_folder("joined", hash_of([weights], *(str(path.absolute()) for path in [*files, weights])), write)
+    return dataclasses.replace(job, inputs=dataclasses.replace(job.inputs, folder=linked))
 
 
 def _fetch_files(
@@ -159,9 +190,11 @@ def job_from_folder(own_config: TrainConfig, config: TrainConfig, join_config: J
     inputs = open_inputs(config, model)
     if config.is_federated:
         job = read_job(config, inputs, join_config.identity["model"], own_config.data, own_config.eval_data)
-        return dataclasses.replace(job, federation=join_config.identity["data"])
-    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
-    return Job(config, inputs, join_config.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+        job = dataclasses.replace(job, federation=join_config.identity["data"])
+    else:
+        eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
+        job = Job(config, inputs, join_config.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+    return _with_the_runs_quantized_weights(job, folder) if own_config.trust_remote_code else job
 
 
 def _require_own_model(own_config: TrainConfig, join_config: JoinConfig) -> Path:
