@@ -9,6 +9,7 @@ from results import assert_matches
 from safetensors.torch import load_file
 
 import atoll
+from atoll.training.artifacts import quantized_base
 
 QLORA = STEPS | {"steps": 2, "batch": 5, "seq_len": 64, "lora": 2, "kernels": "torch"}
 _WIDE = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96}
@@ -49,6 +50,11 @@ def expanded_run(twins, recipe, tmp_path_factory):
         return known[key]
 
     return expanded_run
+
+
+def never_quantize():
+    """For a `Process` to `prepare`."""
+    quantized_base.quantized_folder = None
 
 
 def assert_same_adapters(run, other, tolerance=2e-5):

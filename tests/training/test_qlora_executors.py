@@ -6,7 +6,7 @@ import pytest
 import torch
 from families import assert_same_weights
 from processes import column, events, free_address
-from quantized_runs import QLORA, assert_same_adapters, assert_same_training
+from quantized_runs import QLORA, assert_same_adapters, assert_same_training, never_quantize
 from results import wait
 from tiers import force
 
@@ -14,7 +14,6 @@ from atoll.core import mapped
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.loading.weights import stored_tensors
 from atoll.parallel.offload.weights import OffloadedWeights
-from atoll.training.artifacts import quantized_base
 
 ROOMY = "100GB"
 TOKEN_ROWS = {"train_tokens": "97,257"}
@@ -101,10 +100,6 @@ def test_a_joiner_trains_on_the_first_islands_bits(twins, expanded_run, fleet, t
     assert_same_training(tmp_path / "island0", expanded_run("llama", **TOKEN_ROWS))
     name = "quantized.safetensors"
     assert (tmp_path / "island1/base" / name).read_bytes() == (packed / name).read_bytes()
-
-
-def never_quantize():
-    quantized_base.quantized_folder = None
 
 
 def test_a_site_with_its_own_copy_of_the_model_takes_the_runs_quantized_weights(twins, start, chats, tmp_path):
