@@ -1,8 +1,8 @@
-"""The CPU kernels for quantized weights, beside llama.cpp and ik_llama.cpp. --model is a GGUF file that all of them read.
+"""The CPU kernels for quantized weights, beside llama.cpp and ik_llama.cpp. --model is a GGUF file for all three.
 
 `speed`: clients that stream from `atoll serve`, against each peer's llama-batched-bench, which neither samples nor
-serves. Each of a peer's figures is its best over flash attention on and off, and for ik_llama.cpp with and without -rtr.
-The peers keep their KV cache in fp16, so atoll keeps it in bf16.
+serves. Each of a peer's figures is its best over flash attention on and off, and for ik_llama.cpp with and without
+-rtr. The peers keep their KV cache in fp16, so atoll keeps it in bf16.
 `memory`: the peak of `atoll generate`, with the mapped file, while it fills an int8 KV cache of 4,096 tokens.
 `start`: from the command to the first token of `atoll generate`, on a second start.
 `divergence`: what rounding the activations to int8 costs, against exact arithmetic on the same weights, on --text.
@@ -57,16 +57,18 @@ SHAPES = {
 """Inputs and outputs."""
 
 
-def peer_rates(binary: Path, model: str, settings: str) -> dict[str, float]:
+def peer_rates(binary: Path, model: str, settings: str, work: Path) -> dict[str, float]:
     # The first line warms it up.
     flags = f"-c {CACHE_TOKENS} -t {THREADS} -tb {THREADS} -npp {PROMPT} -ntg {NEW} -npl 1,1,16 {settings}"
-    output = subprocess.run([binary, "-m", model, *flags.split()], capture_output=True, check=True, text=True)
+    command = [binary.resolve(), "-m", Path(model).resolve(), *flags.split()]
+    # ik_llama.cpp writes a log where it runs.
+    output = subprocess.run(command, cwd=work, capture_output=True, check=True, text=True)
     rows = [line.split("|") for line in (output.stdout + output.stderr).splitlines() if line.startswith("|")]
     one, many = ([float(cell) for cell in row[1:-1]] for row in rows[-2:])
     return {PREFILL: max(one[5], many[5]), DECODE_ONE: one[7], DECODE_MANY: many[7]}
 
 
-def speed(args: argparse.Namespace, _: Path) -> None:
+def speed(args: argparse.Namespace, work: Path) -> None:
     peers = {name: binary for name, binary in zip(SETTINGS, (args.llama, args.ik), strict=True) if binary}
     settings = {name: SETTINGS[name] for name in peers}
     rates = defaultdict(list)
@@ -82,7 +84,7 @@ def speed(args: argparse.Namespace, _: Path) -> None:
             rates["atoll", DECODE_ONE].append(NEW / (one.times[-1] - one.times[0]))
             rates["atoll", DECODE_MANY].append(decode_rate(many))
             for name, binary in peers.items():
-                found = {each: peer_rates(binary, args.model, each) for each in settings[name]}
+                found = {each: peer_rates(binary, args.model, each, work) for each in settings[name]}
                 best = {figure: max(found, key=lambda each: found[each][figure]) for figure in FIGURES}
                 print(name, found, flush=True)
                 settings[name] = sorted(set(best.values()))  # Later runs leave out the settings that won nothing.
@@ -112,7 +114,9 @@ def memory(args: argparse.Namespace, work: Path) -> None:
     command = ["time", "-o", str(work / "peak"), "-f", "%M", *command]
     output = subprocess.run(command, env=harness.environment(THREADS), capture_output=True, check=True).stdout
     peak_bytes = int((work / "peak").read_text()) * 1024
-    print_table(["tokens in the cache", "peak"], [[json.loads(output)["prompt_tokens"] + NEW, f"{peak_bytes / 1e9:.2f} GB"]])
+    print_table(
+        ["tokens in the cache", "peak"], [[json.loads(output)["prompt_tokens"] + NEW, f"{peak_bytes / 1e9:.2f} GB"]]
+    )
 
 
 def start(args: argparse.Namespace, work: Path) -> None:
@@ -170,7 +174,9 @@ def matmuls(args: argparse.Namespace, _: Path) -> None:
                 x = torch.randn(width).bfloat16().repeat(tokens, 1)
                 operations = 2 * tokens * inputs * outputs
                 calls = [partial(multiply, x, weight) for weight in (packed, plain)]
-                runs = [[operations / seconds_of(call, operations) / 1e9 for call in calls] for _ in range(args.repeats)]
+                runs = [
+                    [operations / seconds_of(call, operations) / 1e9 for call in calls] for _ in range(args.repeats)
+                ]
                 ours, theirs = zip(*runs, strict=True)
                 rows[-1] += [spread(ours, "{:,.0f}"), ratios(ours, theirs)]
     print_table(["", "tokens", "forward, GOP/s", "over bf16", "backward, GOP/s", "over bf16"], rows)

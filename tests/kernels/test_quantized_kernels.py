@@ -6,13 +6,13 @@ import platform
 import shutil
 import sys
 
+import block_checks
 import pytest
 import torch
+from block_checks import assert_backward, assert_forward, inputs_with_outliers, served
 from families import save_model
 from hypothesis import given
 from hypothesis import strategies as st
-import block_checks
-from block_checks import assert_backward, assert_forward, inputs_with_outliers, served
 from quantized import random_blocks
 from torch.nn import functional as F
 
@@ -107,6 +107,15 @@ def test_more_rows_than_one_block_give_what_each_gives_alone(backend, threads):
         assert torch.equal(result[1, -1:], multiply(x[1, -1:], [weight]))
         assert torch.equal(result.flatten(0, 1), torch.cat([multiply(x, [weight]) for x in x.view(10, -1, width)]))
         assert multiply(x[:0], [weight]).shape == (0, *result.shape[1:])
+
+
+def test_one_row_of_a_long_matrix_is_the_same_on_any_threads(backend):
+    weights = [random_blocks(Q4_0, 9001, 256), random_blocks(Q8_0, 2000, 256)]
+    x = torch.randn(2, 256)
+    wanted = backend.quantized_linear(x, weights)[:1]
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        assert torch.equal(backend.quantized_linear(x[:1], weights), wanted)
 
 
 def test_slices_of_weights_and_inputs_and_float16(backend):

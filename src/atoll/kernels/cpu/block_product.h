@@ -3,7 +3,7 @@
 //
 // A chunk of a panel is decoded into the L1 cache, and all rows are multiplied by it. A lone row skips that store.
 
-enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 768 };
+enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 768, LEAST_SHARE_BYTES = 96 << 10 };
 
 // Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
 #define FETCH(address) __builtin_prefetch(address, 0, 3)
@@ -207,8 +207,8 @@ static void dot_streams(float *results, const Matrix *m, int64_t first, int64_t 
     }
 }
 
-static void multiply_one_row(Thread me, const Product *p, const InputChunk *x, const Output *out) {
-    for (int64_t index = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p)); index < end;) {
+static void multiply_one_row(const Product *p, Share panels, const InputChunk *x, const Output *out) {
+    for (int64_t index = panels.first, end = panels.end; index < end;) {
         Panel panel = panel_at(p, index);
         int64_t count = MIN(MIN(end - index, STREAM_PANELS), parts(panel.matrix->outputs - panel.first, PANEL));
         // Streams of an odd number of rows start in different sets of the cache.
@@ -250,10 +250,12 @@ static void multiply_rows(const Panel *panel, const Panel *after, const InputChu
     }
 }
 
-// As `multiply_plain`.
-static void multiply_blocks(Thread me, const Product *p, const InputChunk *x, int64_t rows, const Output *out, const Product *next) {
+// As `multiply_plain`. `ticket` is for `take_share`, whose items are panels.
+static void multiply_blocks(Thread me, const Product *p, const InputChunk *x, int64_t rows, const Output *out, const Product *next,
+                            int64_t ticket) {
     if (rows == 1) {
-        multiply_one_row(me, p, x, out);
+        int64_t least = MIN(parts(LEAST_SHARE_BYTES, panel_bytes(p->matrices)), parts(count_panels(p), me.size));
+        for (Share share; share = take_share(me, ticket, count_panels(p), least), share.end;) multiply_one_row(p, share, x, out);
         return;
     }
     int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p)), blocks = parts(rows, ROW_BLOCK);

@@ -152,7 +152,8 @@ static void experts_part(Thread me, const void *given) {
         for (next = expert + 1; next < c.num_experts && c.starts[next] == c.starts[next + 1];) next++;
         Product own = expert_product(m, expert), after = expert_product(m, next);
         Output out = {(char *)c.out, m->outputs, .rows = c.order + start};
-        multiply_blocks(me, &own, x + start * chunks, c.starts[expert + 1] - start, &out, next < c.num_experts ? &after : NULL);
+        multiply_blocks(me, &own, x + start * chunks, c.starts[expert + 1] - start, &out, next < c.num_experts ? &after : NULL,
+                        expert * count_panels(&own));
     }
 }
 

@@ -42,10 +42,12 @@ static int64_t count_outputs(const Product *p) {
 
 // `next` is the product after this one, if it is known.
 static void multiply(Thread me, const Matmul *matmul, Output out, const Product *next) {
+    int64_t ticket = 0;
     for (const Run *run = matmul->runs, *end = run + matmul->count; run < end; run++) {
         const Product *p = &run->product, *after = run + 1 < end ? &run[1].product : next;
-        if (p->matrices->row_bytes) multiply_blocks(me, p, (const InputChunk *)run->staged.words, run->staged.rows, &out, after);
+        if (p->matrices->row_bytes) multiply_blocks(me, p, (const InputChunk *)run->staged.words, run->staged.rows, &out, after, ticket);
         else multiply_plain(me, p, &run->staged, &out, after);
+        ticket += count_panels(p);
         out.data += count_outputs(p) * (out.is_bfloat16 ? 2 : 4);
     }
 }

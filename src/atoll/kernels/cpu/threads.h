@@ -35,6 +35,22 @@ static void barrier(Thread me) {
         if (spins > SPINS_BEFORE_YIELDING) sched_yield();
 }
 
+typedef struct {
+    int64_t first, end;
+} Share;
+
+// The next share of `total` items, or an empty one. Shares shrink to `least`, so that threads of unequal speed end together.
+// Between two barriers, each job's `ticket` must be at least that of the job before, plus its items.
+static Share take_share(Thread me, int64_t ticket, int64_t total, int64_t least) {
+    long taken = me.team->tickets;
+    for (;;) {
+        int64_t first = MAX(taken - ticket, 0), rest = total - first;
+        if (rest <= 0) return (Share){0, 0};
+        int64_t count = me.size == 1 ? rest : MIN(MAX(rest * 3 / (4 * me.size), least), rest);
+        if (atomic_compare_exchange_weak(&me.team->tickets, &taken, ticket + first + count)) return (Share){first, first + count};
+    }
+}
+
 #ifdef _OPENMP
 #include <omp.h>
 
