@@ -45,7 +45,7 @@ def _what_was_written(result: dict[str, Any]) -> str:
 
 
 def _check_in_words(check: dict[str, Any] | None) -> list[str]:
-    lines = ["Read back, it gives the same prompt tokens."]
+    lines = ["Read it back, and checked its tokenizer and its chat prompt."]
     if not check:
         return lines
     lines.append(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -12,6 +13,7 @@ from atoll.chat.template import ChatTemplate
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
 from atoll.core.records import BadRecord
+from atoll.data.corpus import Sample
 from atoll.exporting.comparison import compare
 from atoll.exporting.lora import LoraMatrices, attach
 from atoll.exporting.samples import BUILT_IN, ExportText
@@ -64,7 +66,7 @@ class ExportCheck:
     say: Callable[[str], None]
 
     def run(self, exported: Exported, trained: Path, base: Path | None, tokenizer: Any) -> dict[str, Any] | None:
-        """The figures, unless there is no text to run on. Raises `AtollError` if the export is broken."""
+        """The figures, if there is text and the model runs. Raises `AtollError` if the export is broken."""
         try:
             read_tokenizer = source.load_tokenizer(exported.folder, self.trust_remote_code)
             model = self._load(exported.folder)
@@ -80,9 +82,16 @@ class ExportCheck:
         if not samples:
             return None
         if base and self.text.kind != BUILT_IN:
-            models.append(self._load(base))
+            with suppress(UserError):  # It only shows the gain.
+                models.append(self._load(base))
 
-        comparison = compare(models, samples)
+        try:
+            comparison = compare(models, samples)
+        except Exception as error:  # A model may come with its own code, and that can fail in any way.
+            if _runs(models[0], samples[0]) and not _runs(model, samples[0]):
+                raise _broken(f"It does not run: {source.first_error_line(error)}") from error
+            self.say(f"The export's outputs cannot be compared for this model: {source.first_error_line(error)}")
+            return None
         trained_loss, exported_loss, *base_loss = comparison.losses
         if not math.isfinite(trained_loss):
             raise _broken("The trained model itself gives NaN or infinity. Try an earlier --step.")
@@ -105,6 +114,13 @@ class ExportCheck:
 
     def _load(self, folder: Path) -> Any:
         return mapped_model(folder, mapped.MmapAllocator(self.scratch), self.seed, self.trust_remote_code)
+
+
+def _runs(model: Any, sample: Sample) -> bool:
+    with suppress(Exception):
+        compare([model, model], [sample])
+        return True
+    return False
 
 
 def _compare_tokenizers(expected: Any, found: Any, say: Callable[[str], None]) -> None:

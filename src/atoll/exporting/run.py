@@ -173,7 +173,7 @@ class _Export:
     def _check(self, exported: Exported, trained: Path, scratch: Path) -> None:
         origin = self._origin
         seed = origin.config.seed if isinstance(origin, RunSource) else 0
-        check = ExportCheck(self._text, scratch, seed, self._config.trust_remote_code, self._say)
+        check = ExportCheck(self._text, scratch, seed, self._config.trust_remote_code, self._notes.append)
         self._figures = check.run(exported, trained, origin.base, origin.tokenizer())
         gain_kept = self._figures and self._figures["gain_kept"]
         if isinstance(gain_kept, float) and gain_kept < _MIN_GAIN_KEPT and exported.is_requantized:

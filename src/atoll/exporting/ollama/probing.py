@@ -47,7 +47,7 @@ class Situation(NamedTuple):
     is_thinking_off: bool = False
 
 
-class ToolFormat(NamedTuple):
+class ToolJsonFormat(NamedTuple):
     before_arguments: str
     """What comes between the name of a call and its arguments."""
     arguments: JsonStyle
@@ -159,7 +159,7 @@ class TemplateProbe:
         return found[1] if found and mark else None
 
     @cached_property
-    def tools(self) -> ToolFormat | None:
+    def tools(self) -> ToolJsonFormat | None:
         """None unless definitions and arguments are written as JSON, which is all that Ollama can parse."""
         text = self.prompt(Chat(_messages(_PATHS["tool"]), _PROBE_TOOLS)) or ""
         function = _function(1)
@@ -170,7 +170,7 @@ class TemplateProbe:
                     first, second = map(re.escape, _definitions(style, lists_functions))
                     listing = re.search(f"{first}(.*?){second}", text, re.DOTALL)
                     if call and listing:
-                        return ToolFormat(call[1], arguments, style, lists_functions, listing[1])
+                        return ToolJsonFormat(call[1], arguments, style, lists_functions, listing[1])
         return None
 
     @cached_property
