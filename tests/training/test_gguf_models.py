@@ -52,7 +52,14 @@ def test_an_adapter_is_trained_on_a_file_and_names_it(quantized, train, command,
     results = [command("eval", "--json", **options, **base) for base in ({}, {"base": moved}, {"base": folder})]
     losses = [json.loads(result)["loss"] for result in results]
     torch.testing.assert_close(losses, losses[-1:] * 3, rtol=1e-4, atol=0)
-    assert json.loads(command("plan", "--json", model=path))
+
+
+def test_data_and_plan_need_no_adapter_options(quantized, command, chats):
+    path, folder = quantized
+    described = json.loads(command("data", "--json", model=path, data=chats))
+    assert described["tokens"] == json.loads(command("data", "--json", model=folder, data=chats))["tokens"]
+    assert "--lora 16" in described["notes"][-1]
+    assert json.loads(command("plan", "--json", model=path, data=chats, lora=4))
 
 
 def test_a_sentencepiece_model_is_exported_although_llama_cpp_adds_other_spaces(command, tmp_path):

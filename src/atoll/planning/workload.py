@@ -47,10 +47,10 @@ class RunWorkload:
 def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> RunWorkload:
     batch = config.batch or max(_MIN_DEFAULT_BATCH, cluster.devices)
     if config.data:
-        from atoll.training.job import prepare_job
+        from atoll.training.job.prepare import prepare_job, with_lora_if_quantized
 
         options = {name: getattr(config, name) for name in _DATA_OPTIONS} | {"batch": batch}
-        job = prepare_job(make(TrainConfig, options), weights=False)
+        job = prepare_job(with_lora_if_quantized(make(TrainConfig, options)), weights=False)
         lengths = job.corpus.lengths.astype(float)
         batch = job.order.batch
         seq_len = job.inputs.reading.seq_len

@@ -9,6 +9,7 @@ from atoll.data.describe import describe
 from atoll.models.loading import source
 from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.job import require_data
+from atoll.training.job.prepare import with_lora_if_quantized
 from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_bytes_per_process
 from atoll.training.memory.seq_len import prepare_job_in_memory
 
@@ -16,7 +17,12 @@ from atoll.training.memory.seq_len import prepare_job_in_memory
 def dry_run(config: TrainConfig) -> dict[str, Any]:
     check_shapes(config)
     require_data(config)
+    given_rank = config.lora
+    config = with_lora_if_quantized(config)
     job = prepare_job_in_memory(config, weights=False)
+    notes = list(job.notes)
+    if config.lora != given_rank:
+        notes.append(f"The model is quantized, so training it needs --lora. The figures are for --lora {config.lora}.")
     device = pick_device(config.device)
     stock = source.empty_model(job.inputs.model_config, config.trust_remote_code)
     # QLoRA's merged model has half these bytes, and as many again go to a scratch file.
@@ -33,7 +39,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
     num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
     return describe(job.corpus, job.inputs.tokenizer) | {
-        "notes": job.notes,
+        "notes": notes,
         "seq_len": job.config.seq_len,
         "steps": job.steps,
         "parameters": sizing.parameters,

@@ -46,6 +46,16 @@ def prepare_job(
     return _counted_in_rounds(job) if job.is_federated and not config.steps else job
 
 
+def with_lora_if_quantized(config: TrainConfig) -> TrainConfig:
+    """For commands that train nothing, and so need not insist on `--lora` for a quantized model."""
+    if config.lora:
+        return config
+    folder = find_model(config, False)
+    if not source.is_quantized(folder) or with_adapter_options(config, folder).lora:
+        return config
+    return dataclasses.replace(config, lora=16)
+
+
 def _check_quantized_base(config: TrainConfig, folder: Path) -> None:
     is_quantized = source.is_quantized(folder)
     if not (is_quantized or config.quantize):
