@@ -142,7 +142,8 @@ def compare_responses(ollama: Ollama, run: Path, exports: list[str], work: Path)
     """Whether all prompts, and all responses of the exports that are not quantized, are atoll's."""
     tokenizer = source.load_tokenizer(run / "model")
     probe = TemplateProbe(ChatTemplate(tokenizer))
-    trained = atoll_responses(run / "model", work)
+    atoll.export(run, out=work / "trained", check_tokens=0)  # A QLoRA run's own model is rounded to bfloat16.
+    trained = atoll_responses(work / "trained", work)
     is_right = True
     for name in exports:
         atoll.export(run, format="ollama", out=work / name, check_tokens=256, **EXPORTS[name])
