@@ -5,6 +5,8 @@ from collections.abc import Callable
 from datetime import timedelta
 
 _EVERY_S = 10.0
+_MIN_SHARE = 0.02
+"""Until this much is done, the time so far says little about the rest."""
 
 
 class Progress:
@@ -19,7 +21,7 @@ class Progress:
     def advance(self, work: float, stage: str) -> None:
         self._done += work
         now = time.monotonic()
-        if now - self._said_at >= _EVERY_S:
+        if now - self._said_at >= _EVERY_S and self._done >= _MIN_SHARE * self._total:
             self._said_at = now
             left_s = (now - self._started_at) * max(self._total - self._done, 0) / self._done
             self._say(f"{stage}  {min(self._done / self._total, 1):.0%}  about {timedelta(seconds=round(left_s))} left")

@@ -36,9 +36,9 @@ _CHECKED_ROWS = 64
 _MIN_CHECKED_TOKENS = 32
 # For the estimate of the time: how many forward passes of one token each step is worth.
 _SENSITIVITY_WORK = 4.0
-_HESSIAN_WORK = 2.0
+_HESSIAN_WORK = 1.5
 _ROUNDING_WORK = 12_000.0
-_TUNING_WORK = 6.0
+_TUNING_WORK = 4.0
 
 Slot = tuple[Matrix, int]
 """A matrix, and which of its experts."""
@@ -92,7 +92,7 @@ class Quantizer:
         tuning_work = _TUNING_WORK * num_tokens * tunes
         progress = Progress(self._say, probing_work + block_work * model.num_blocks + tuning_work)
 
-        advance = partial(progress.advance, probing_work / model.num_blocks, "Measuring sensitivities")
+        advance = partial(progress.advance, probing_work / (2 * model.num_blocks), "Measuring sensitivities")
         sensitivities = measure_sensitivities(model, probed, advance)
         self._budget.measure(sensitivities.of, self._backend.device)
         ends = [matrix for matrix in self._matrices if matrix.block is None]

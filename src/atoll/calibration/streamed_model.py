@@ -163,7 +163,8 @@ class StreamedModel:
     ) -> list[Tensor]:
         """A forward and a backward pass. It returns the gradients of each batch's `embeddings`.
 
-        `head_gradient` gives the gradient of the head's input, for a batch's index and that input.
+        `head_gradient` gives the gradient of the head's input, for a batch's index and that input. `on_block` is
+        called after each block's forward pass, and after its backward pass.
         """
 
         def watch(matmul: Matmul, y: Tensor) -> None:
@@ -180,6 +181,7 @@ class StreamedModel:
         inputs = [self.first_inputs(batches)]
         for index in range(self.num_blocks):
             inputs.append(self.next_inputs(index, batches, inputs[-1]))
+            on_block()
         gradients = [
             through(partial(self.leave, batch), self.read(x), partial(head_gradient, number))
             for number, (batch, x) in enumerate(zip(batches, inputs.pop(), strict=True))

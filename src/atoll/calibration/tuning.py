@@ -18,23 +18,20 @@ from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.packing import Packing
 from atoll.quantization.encoders import ENCODERS
 
-_SCALE_LR = 1e-3
-_NORM_LR = 1e-3
-_PER_ROW = False
+_LR = 3e-4
+_TRIAL_STEPS = 10
+"""Tuning ends here if it has gained nothing yet."""
 
 
 class TunedWeights(Mapping[str, Tensor]):
-    """A model's weights with a factor on each scale and on each weight of a norm. Each is made when it is read."""
+    """A model's weights with a factor on the scales of each row, and norms of its own. Each is made when it is read."""
 
     def __init__(self, weights: Mapping[str, Tensor], matrices: Sequence[Matrix], device: torch.device) -> None:
         self._weights = weights
         self._matrices = {matrix.name: matrix for matrix in matrices}
-        self.factors: dict[str, Tensor] = {}
-        for matrix in matrices:
-            tensor = weights[matrix.name]
-            assert isinstance(tensor, QuantizedTensor)
-            shape = (matrix.num_experts, matrix.shape[-2], 1 if _PER_ROW else matrix.width // tensor.block_type.size)
-            self.factors[matrix.name] = torch.ones(shape, device=device)
+        self.factors = {
+            matrix.name: torch.ones(matrix.num_experts, matrix.shape[-2], device=device) for matrix in matrices
+        }
         self.norms = {
             name: tensor.to(device, torch.float32, copy=True).requires_grad_()
             for name, tensor in weights.items()
@@ -49,9 +46,9 @@ class TunedWeights(Mapping[str, Tensor]):
         stored = matrix.upright(self._weights[name])
         assert isinstance(stored, QuantizedTensor)
         encoder = ENCODERS[stored.block_type]
-        blocks = stored.blocks.to(factors.device, copy=True).view(*factors.shape[:2], -1, stored.block_type.num_bytes)
+        blocks = stored.blocks.to(factors.device, copy=True).view(*factors.shape, -1, stored.block_type.num_bytes)
         mapped.release(stored)
-        encoder.write_halves(blocks, encoder.read_halves(blocks) * factors[..., None])
+        encoder.write_halves(blocks, encoder.read_halves(blocks) * factors[..., None, None])
         return matrix.as_stored(blocks, stored.block_type)
 
     def __iter__(self) -> Iterator[str]:
@@ -66,9 +63,9 @@ class TunedWeights(Mapping[str, Tensor]):
             return
         if factors.grad is None:
             factors.grad = torch.zeros_like(factors)
-        d_weight = dy.flatten(0, -2).T @ matmul.x.flatten(0, -2).to(dy.dtype)
-        products = d_weight.mul_(matmul.weight).view(*factors.shape[1:], -1)
-        factors.grad[matmul.expert] += products.sum(2, dtype=torch.float32)
+        # The layer's own output will not do, since it may include a bias.
+        product = matmul.x.flatten(0, -2).to(matmul.weight.dtype) @ matmul.weight.T
+        factors.grad[matmul.expert] += product.mul_(dy.flatten(0, -2)).sum(0, dtype=torch.float32)
 
 
 def tune(
@@ -95,11 +92,13 @@ def tune(
     tuned = TunedWeights(untuned, matrices, model.backend.device)
     model.use(tuned)
     # Adam's steps ignore a weight's size, so each norm's learning rate follows it.
-    groups = [{"params": [norm], "lr": _NORM_LR * norm.abs().mean().item()} for norm in tuned.norms.values()]
-    optimizer = torch.optim.Adam([{"params": list(tuned.factors.values())}, *groups], _SCALE_LR, (0.8, 0.99), 1e-12)
+    groups = [{"params": [norm], "lr": _LR * norm.abs().mean().item()} for norm in tuned.norms.values()]
+    optimizer = torch.optim.Adam([{"params": list(tuned.factors.values())}, *groups], _LR, (0.8, 0.99), 1e-12)
     num_steps = len(batches) - num_held_out
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1 - step / num_steps))
-    for batch, stored in zip(batches[:num_steps], teacher.inputs, strict=False):
+    for step, (batch, stored) in enumerate(zip(batches[:num_steps], teacher.inputs, strict=False)):
+        if step == _TRIAL_STEPS and held_out_kl() >= before:
+            return untuned, before
         model.backward([batch], partial(_kl_gradient, teacher.head, model.read(stored), head), tuned.add_gradient)
         optimizer.step()
         optimizer.zero_grad()
