@@ -20,7 +20,7 @@ from torch import Tensor
 
 from atoll.calibration.divergence import divergences
 from atoll.calibration.folder import quantized_as
-from atoll.calibration.target import Target
+from atoll.calibration.target import QuantizationTarget
 from atoll.calibration.text import calibration_text
 from atoll.chat.template import leading_ids
 from atoll.config.options import size_bytes
@@ -48,10 +48,10 @@ def windows_of(arguments: argparse.Namespace, folder: Path) -> list[Tensor]:
 
 
 def our_models(arguments: argparse.Namespace, folder: Path, options: QuantizationOptions) -> Iterator[tuple[str, Path]]:
-    mixed = Target(max_bytes=size_bytes(arguments.size))
+    mixed = QuantizationTarget(max_bytes=size_bytes(arguments.size))
     plain = replace(options, calibrate="none", calibrate_tokens=None)
     settings = {
-        "q4_0": (plain, Target("q4_0")),
+        "q4_0": (plain, QuantizationTarget("q4_0")),
         "rounded": (plain, mixed),
         "untuned": (options, replace(mixed, tunes=False)),
         "tuned": (options, replace(mixed, tunes=True)),

@@ -13,7 +13,7 @@ from atoll.calibration import text
 from atoll.calibration.divergence import divergences
 from atoll.calibration.folder import quantized_as, quantized_folder
 from atoll.calibration.quantizer import Quantizer
-from atoll.calibration.target import Target
+from atoll.calibration.target import QuantizationTarget
 from atoll.config.sections import QuantizationOptions
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
@@ -81,7 +81,9 @@ def calibrated(llama):
 )
 def test_calibration_beats_plain_rounding(tmp_path, family, changes):
     folder = save_model(tmp_path, family, **changes)
-    plain, calibrated = (quantized_as(folder, each, Target("q4_0"), quiet, OWN_TEXT) for each in (PLAIN, CALIBRATED))
+    plain, calibrated = (
+        quantized_as(folder, each, QuantizationTarget("q4_0"), quiet, OWN_TEXT) for each in (PLAIN, CALIBRATED)
+    )
     assert kl_by_transformers(folder, calibrated) < 0.8 * kl_by_transformers(folder, plain)
     types = {name: block_type.name.removesuffix(".T") for name, block_type in block_types(calibrated).items()}
     matrices = [name for name, tensor in stored_tensors(calibrated).items() if tensor.ndim > 1]
@@ -159,14 +161,14 @@ def test_four_bits_are_kept_and_eight_are_quantized(llama, calibrated):
 
 
 def test_a_fine_tune_keeps_what_it_left_of_its_base(llama, tmp_path):
-    base = quantized_as(llama, PLAIN, Target("q4_0"), quiet)
+    base = quantized_as(llama, PLAIN, QuantizationTarget("q4_0"), quiet)
     model = source.load_model(llama)
     model.load_state_dict({name: dequantized(tensor) for name, tensor in stored_tensors(base).items()}, strict=False)
     changed = "model.layers.1.mlp.up_proj.weight"
     model.get_parameter(changed).data[:4] += 0.02
     model.save_pretrained(tmp_path)
     source.load_tokenizer(llama).save_pretrained(tmp_path)
-    again = quantized_as(tmp_path, CALIBRATED, Target(base=base), quiet, OWN_TEXT)
+    again = quantized_as(tmp_path, CALIBRATED, QuantizationTarget(base=base), quiet, OWN_TEXT)
     assert block_types(again)[changed] == Q4_0
     before, after = stored_tensors(base), stored_tensors(again)
     assert [name for name in block_types(base) if not torch.equal(before[name].blocks, after[name].blocks)] == [changed]
@@ -219,6 +221,6 @@ def test_weights_and_activations_stay_in_their_files(tmp_path, monkeypatch):
     monkeypatch.setattr(Quantizer, "_calibrate_block", measured)
     gc.collect()
     options = QuantizationOptions(calibrate_tokens=1024)
-    quantized_as(folder, options, Target("q4_0", tunes=False), quiet, OWN_TEXT)
+    quantized_as(folder, options, QuantizationTarget("q4_0", tunes=False), quiet, OWN_TEXT)
     assert len(resident) == 8
     assert max(resident) < (folder / "model.safetensors").stat().st_size / 4

@@ -8,7 +8,7 @@ from atoll.kernels.select import select_backend
 from atoll.quantization.encoders import ENCODERS
 from atoll.quantization.gptq import quantize_calibrated, refine, round_with_feedback
 from atoll.quantization.hessian import Hessian, second_moments
-from atoll.quantization.mixes import Choice, allocate
+from atoll.quantization.mixes import TypeChoice, allocate
 from atoll.quantization.rounding import quantize, round_to_nearest
 
 WIDTH = 512
@@ -116,7 +116,7 @@ def test_second_moments_of_several_tiles():
 def test_allocation_fits_and_is_near_the_best(seed):
     sensitivities = randn(6, seed=seed).exp().tolist()
     choices = {
-        str(index): [Choice(bits * 10, each * 4.0**-bits, Q5_0) for bits in (4, 5, 6, 7)]
+        str(index): [TypeChoice(bits * 10, each * 4.0**-bits, Q5_0) for bits in (4, 5, 6, 7)]
         for index, each in enumerate(sensitivities)
     }
     max_bytes = 245 + 17 * seed

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from atoll.calibration.matrices import Matrix
+from atoll.calibration.matrices import WeightMatrix
 from atoll.calibration.sensitivity import Sensitivity
-from atoll.calibration.target import Target
+from atoll.calibration.target import QuantizationTarget
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.units import scaled
@@ -19,7 +19,7 @@ from atoll.kernels.quantized.tensor import dequantized
 from atoll.quantization.encoders import ENCODERS
 from atoll.quantization.grid import in_groups
 from atoll.quantization.hessian import Hessian
-from atoll.quantization.mixes import MIXES, Choice, allocate
+from atoll.quantization.mixes import MIXES, TypeChoice, allocate
 from atoll.quantization.rounding import round_to_nearest
 
 _HEADER_BYTES = 160
@@ -38,7 +38,11 @@ class Budget:
     """
 
     def __init__(
-        self, matrices: Sequence[Matrix], weights: Mapping[str, Tensor], target: Target, kept: Mapping[str, BlockType]
+        self,
+        matrices: Sequence[WeightMatrix],
+        weights: Mapping[str, Tensor],
+        target: QuantizationTarget,
+        kept: Mapping[str, BlockType],
     ) -> None:
         """`weights` has each tensor once. The matrices in `kept` have no choice of type."""
         mix = MIXES[target.mix]
@@ -77,7 +81,7 @@ class Budget:
                 count = max(_HEAD_SHARE * len(sizes), 1) if matrix.is_head else 1
                 self._errors[name] = [count * typical * error / (sizes[name] or 1) for error in self._errors[name]]
 
-    def choose(self, matrix: Matrix, hessian: Hessian | None = None) -> BlockType:
+    def choose(self, matrix: WeightMatrix, hessian: Hessian | None = None) -> BlockType:
         """The first call for a matrix decides."""
         name = matrix.name
         if name not in self._chosen:
@@ -97,9 +101,9 @@ class Budget:
             self._chosen[name] = choice.block_type
         return self._chosen[name]
 
-    def _choices(self, matrix: Matrix, share: float) -> list[Choice]:
+    def _choices(self, matrix: WeightMatrix, share: float) -> list[TypeChoice]:
         pairs = zip(self._types[matrix.name], self._errors[matrix.name], strict=True)
-        return [Choice(matrix.num_bytes(block_type), share * error, block_type) for block_type, error in pairs]
+        return [TypeChoice(matrix.num_bytes(block_type), share * error, block_type) for block_type, error in pairs]
 
     def _bytes_for_matrices(self, max_bytes: int) -> int:
         others = [tensor for name, tensor in self._weights.items() if name not in self._matrices]
@@ -113,7 +117,7 @@ class Budget:
         return max_bytes - fixed
 
     def _sampled_errors(
-        self, matrix: Matrix, sensitivity: Sensitivity | None, device: torch.device
+        self, matrix: WeightMatrix, sensitivity: Sensitivity | None, device: torch.device
     ) -> tuple[list[float], float]:
         """The cost of plain rounding in each type, and of setting all weights to zero."""
         rows = sample_rows(matrix, self._weights[matrix.name], sensitivity, device)
@@ -127,7 +131,7 @@ class Budget:
         return errors, size
 
 
-def sample_rows(matrix: Matrix, stored: Tensor, sensitivity: Sensitivity | None, device: torch.device) -> Tensor:
+def sample_rows(matrix: WeightMatrix, stored: Tensor, sensitivity: Sensitivity | None, device: torch.device) -> Tensor:
     """Some rows in fp32, drawn at even steps in proportion to their sensitivity."""
     weights = (
         sensitivity.rows.cpu().double() if sensitivity else torch.ones(matrix.num_weights // matrix.width).double()

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from atoll.calibration import memory, text
-from atoll.calibration.matrices import Matrix, find_matrices
+from atoll.calibration.matrices import WeightMatrix, find_matrices
 from atoll.calibration.quantizer import Quantizer
 from atoll.calibration.streamed_model import BATCH_TOKENS, StreamedModel, in_batches
-from atoll.calibration.target import Target, is_four_bit
+from atoll.calibration.target import QuantizationTarget, is_four_bit
 from atoll.config.options import listed, size_bytes
 from atoll.config.sections import QuantizationOptions
 from atoll.core.device import free_memory, pick_dtype, release_memory, reuse_buffers
@@ -61,7 +61,9 @@ def quantized_folder(
     if not options.quantize:
         return folder
     if not stays_quantized(folder, options):
-        return quantized_as(folder, options, Target(options.quantize), say, default_text, device, memory_bytes)
+        return quantized_as(
+            folder, options, QuantizationTarget(options.quantize), say, default_text, device, memory_bytes
+        )
     if options.calibrate or options.calibrate_tokens or options.quantize_size:
         say("The model is quantized already, so it is used as it is, without calibration or a new size.")
     return folder
@@ -78,7 +80,7 @@ def stays_quantized(folder: Path, options: QuantizationOptions) -> bool:
 def quantized_as(
     folder: Path,
     options: QuantizationOptions,
-    target: Target,
+    target: QuantizationTarget,
     say: Callable[[str], None],
     default_text: Sequence[Tensor] | None = None,
     device: torch.device | None = None,
@@ -126,7 +128,7 @@ def _text_key(options: QuantizationOptions, default_text: Sequence[Tensor] | Non
 def _quantize(
     folder: Path,
     options: QuantizationOptions,
-    target: Target,
+    target: QuantizationTarget,
     sequences: Callable[[int], list[Tensor]] | None,
     device: torch.device,
     memory_bytes: int | None,
@@ -172,7 +174,7 @@ def _streamed(
         return None
 
 
-def _num_tokens(options: QuantizationOptions, matrices: Sequence[Matrix]) -> int:
+def _num_tokens(options: QuantizationOptions, matrices: Sequence[WeightMatrix]) -> int:
     """An expert sees only a few of the tokens."""
     widest = max(matrix.width * min(matrix.num_experts, 4) for matrix in matrices)
     return max(options.calibrate_tokens or min(_TOKENS_PER_COLUMN * widest, _DEFAULT_TOKENS), text.MIN_TOKENS)

@@ -19,7 +19,7 @@ _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)\.")
 
 
 @dataclass(frozen=True)
-class Matrix:
+class WeightMatrix:
     """A matrix, or a stack of one for each expert. Its blocks run along its inputs."""
 
     name: str
@@ -78,13 +78,13 @@ def end_names(model: Any) -> tuple[str, str]:
     return f"{names[embedding]}.weight", f"{names[model.get_output_embeddings() or embedding]}.weight"
 
 
-def find_matrices(model: Any, weights: Mapping[str, Tensor]) -> list[Matrix]:
+def find_matrices(model: Any, weights: Mapping[str, Tensor]) -> list[WeightMatrix]:
     """The embedding, the head, and the blocks' linear layers and experts, but for widths that hold no whole blocks."""
     embedding, head = end_names(model)
     is_tied = weights[embedding] is weights[head]
-    found = [Matrix(embedding, tuple(weights[embedding].shape), is_embedding=True, is_head=is_tied)]
+    found = [WeightMatrix(embedding, tuple(weights[embedding].shape), is_embedding=True, is_head=is_tied)]
     if not is_tied:
-        found.append(Matrix(head, tuple(weights[head].shape), is_head=True))
+        found.append(WeightMatrix(head, tuple(weights[head].shape), is_head=True))
     for index, (prefix, block) in enumerate(zip(block_prefixes(model), blocks(model), strict=True)):
         for name, parameter in block.named_parameters():
             module = block.get_submodule(name.rpartition(".")[0])
@@ -93,7 +93,7 @@ def find_matrices(model: Any, weights: Mapping[str, Tensor]) -> list[Matrix]:
             if (is_stack or is_linear) and not _ROUTER.search(name):
                 transposed = module.is_transposed if is_stack else is_transposed(module)
                 shape = parameter.mT.shape if transposed else parameter.shape
-                found.append(Matrix(prefix + name, tuple(shape), transposed, index))
+                found.append(WeightMatrix(prefix + name, tuple(shape), transposed, index))
     # A weight that several blocks share is quantized under its first name.
     distinct = {id(weights[matrix.name]): matrix for matrix in reversed(found)}
     return [matrix for matrix in reversed(distinct.values()) if matrix.width % SPAN == 0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from atoll.calibration.matrices import Matrix
+from atoll.calibration.matrices import WeightMatrix
 from atoll.calibration.quantizer import MOMENT_TOKENS
 from atoll.calibration.streamed_model import BATCH_TOKENS
 from atoll.calibration.tiled_head import CPU_LOGITS
@@ -15,12 +15,12 @@ _SEARCH_BYTES = 32 << 20
 _FP32 = 4
 
 
-def rounding_bytes(matrices: Sequence[Matrix]) -> int:
+def rounding_bytes(matrices: Sequence[WeightMatrix]) -> int:
     """One matrix's blocks at a byte for each weight, and the search for scales."""
     return max(matrix.num_weights // matrix.num_experts for matrix in matrices) + _SEARCH_BYTES
 
 
-def calibration_bytes(matrices: Sequence[Matrix], dtype: torch.dtype) -> int:
+def calibration_bytes(matrices: Sequence[WeightMatrix], dtype: torch.dtype) -> int:
     """The most that any stage takes: a block's backward pass, the logits, or the rounding of one matrix."""
     block_weights: Counter[int] = Counter()
     block_widths: Counter[int] = Counter()
@@ -37,7 +37,7 @@ def calibration_bytes(matrices: Sequence[Matrix], dtype: torch.dtype) -> int:
     return max(backward, logits, *(_gptq_bytes(matrix, dtype) for matrix in matrices)) + _SEARCH_BYTES
 
 
-def _gptq_bytes(matrix: Matrix, dtype: torch.dtype) -> int:
+def _gptq_bytes(matrix: WeightMatrix, dtype: torch.dtype) -> int:
     num_weights = matrix.num_weights // matrix.num_experts
     factoring = matrix.width**2 * (2 * _FP32 + (dtype != torch.float32) * dtype.itemsize)
     hessian = matrix.width**2 * (_FP32 + dtype.itemsize)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from atoll.calibration.budget import Budget
 from atoll.calibration.divergence import Predictions
-from atoll.calibration.matrices import Matrix
+from atoll.calibration.matrices import WeightMatrix
 from atoll.calibration.progress import Progress
 from atoll.calibration.sensitivity import Sensitivities, measure_sensitivities
 from atoll.calibration.streamed_model import Matmul, StreamedModel, on_disk
-from atoll.calibration.target import Target, is_four_bit
+from atoll.calibration.target import QuantizationTarget, is_four_bit
 from atoll.calibration.tuning import tune
 from atoll.core import mapped
 from atoll.core.errors import UserError
@@ -40,7 +40,7 @@ _HESSIAN_WORK = 1.5
 _ROUNDING_WORK = 12_000.0
 _TUNING_WORK = 4.0
 
-Slot = tuple[Matrix, int]
+Slot = tuple[WeightMatrix, int]
 """A matrix, and which of its experts."""
 
 
@@ -48,8 +48,8 @@ class Quantizer:
     def __init__(
         self,
         weights: Mapping[str, Tensor],
-        matrices: Sequence[Matrix],
-        target: Target,
+        matrices: Sequence[WeightMatrix],
+        target: QuantizationTarget,
         base: Mapping[str, Tensor],
         backend: Backend,
         say: Callable[[str], None],
@@ -163,7 +163,7 @@ class Quantizer:
         )
         return bool(calibrated <= plain)
 
-    def _round_unfinished(self, matrix: Matrix) -> None:
+    def _round_unfinished(self, matrix: WeightMatrix) -> None:
         """Also for experts that no token chose, and for matrices that calibration did not improve."""
         block_type = self._budget.choose(matrix)
         for expert in range(matrix.num_experts):
@@ -201,7 +201,7 @@ class Quantizer:
         self._finished.add(slot)
 
     def _end_hessian(
-        self, model: StreamedModel, matrix: Matrix, sensitivities: Sensitivities, head_inputs: Sequence[Tensor]
+        self, model: StreamedModel, matrix: WeightMatrix, sensitivities: Sensitivities, head_inputs: Sequence[Tensor]
     ) -> Hessian:
         """A matrix that is both the embedding and the head has the sum of their Hessians."""
         parts = [head_inputs] * matrix.is_head + [sensitivities.embedding_gradients] * matrix.is_embedding
@@ -274,7 +274,7 @@ class _BlockInputs:
             (self.held_out if is_held_out else self.fitted)[slot].append(self._allocator.put(x))
 
 
-def _reusable_matrices(matrices: Sequence[Matrix], base: Mapping[str, Tensor]) -> dict[str, QuantizedTensor]:
+def _reusable_matrices(matrices: Sequence[WeightMatrix], base: Mapping[str, Tensor]) -> dict[str, QuantizedTensor]:
     """The base model's matrices that have the same shape and a type that can be encoded, upright."""
     reusable = {}
     for matrix in matrices:

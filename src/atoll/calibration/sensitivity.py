@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from atoll.calibration.matrices import Matrix
+from atoll.calibration.matrices import WeightMatrix
 from atoll.calibration.streamed_model import Matmul, StreamedModel, on_disk
 from atoll.models.packing import Packing
 
@@ -42,13 +42,13 @@ def measure_sensitivities(
     generator = torch.Generator().manual_seed(0)
     logit_squares = []
 
-    def of(matrix: Matrix) -> Sensitivity:
+    def of(matrix: WeightMatrix) -> Sensitivity:
         if matrix.name not in found.of:
             rows = torch.zeros(matrix.num_weights // matrix.width, device=device)
             found.of[matrix.name] = Sensitivity(rows, torch.zeros(matrix.width, device=device))
         return found.of[matrix.name]
 
-    def add(matrix: Matrix, expert: int, x: Tensor, dy: Tensor) -> None:
+    def add(matrix: WeightMatrix, expert: int, x: Tensor, dy: Tensor) -> None:
         x_squares = x.flatten(0, -2).float().square()
         dy_squares = dy.flatten(0, -2).float().square()
         sensitivity = of(matrix)

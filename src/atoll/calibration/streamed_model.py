@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from atoll.calibration.matrices import Matrix, block_prefixes, end_names, find_matrices
+from atoll.calibration.matrices import WeightMatrix, block_prefixes, end_names, find_matrices
 from atoll.calibration.tiled_head import TiledHead
 from atoll.core import mapped
 from atoll.core.files import cache_dir
@@ -37,7 +37,7 @@ _OPERANDS: dict[Any, tuple[int, int]] = {
 class Matmul(NamedTuple):
     """One use of a matrix, or of one expert's."""
 
-    matrix: Matrix
+    matrix: WeightMatrix
     expert: int
     x: Tensor
     weight: Tensor
@@ -65,7 +65,7 @@ class StreamedModel:
         self._outer_names = set(weights).difference(*self._names, (self._embedding_name, self._head_name))
         self.num_blocks = len(self._names)
         self._calls: dict[int, list[BlockCall]] = {}
-        self._addresses: dict[int, tuple[Matrix, int, Tensor]] = {}
+        self._addresses: dict[int, tuple[WeightMatrix, int, Tensor]] = {}
         fill_placeholders(model, backend.device)
         model.get_input_embeddings().padding_idx = None  # It is given only a batch's own rows.
         self._staged = StagedModel(model, backend, traits)
@@ -229,7 +229,7 @@ class _MatmulObserver(TorchFunctionMode):
     """Finds a matrix's uses by its address, so it need not know how the model's modules multiply."""
 
     def __init__(
-        self, addresses: Mapping[int, tuple[Matrix, int, Tensor]], backend: Backend, on_matmul: OnMatmul | None
+        self, addresses: Mapping[int, tuple[WeightMatrix, int, Tensor]], backend: Backend, on_matmul: OnMatmul | None
     ) -> None:
         super().__init__()
         self._addresses = addresses

@@ -11,7 +11,7 @@ from atoll.kernels.quantized.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
-class Target:
+class QuantizationTarget:
     mix: str = "int4"
     """A key of `quantization.mixes.MIXES`."""
     max_bytes: int | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from atoll.calibration.divergence import Predictions, compare
-from atoll.calibration.matrices import Matrix
+from atoll.calibration.matrices import WeightMatrix
 from atoll.calibration.streamed_model import Matmul, StreamedModel
 from atoll.calibration.tiled_head import TiledHead
 from atoll.core import mapped
@@ -26,7 +26,7 @@ _TRIAL_STEPS = 10
 class TunedWeights(Mapping[str, Tensor]):
     """A model's weights with a factor on the scales of each row, and norms of its own. Each is made when it is read."""
 
-    def __init__(self, weights: Mapping[str, Tensor], matrices: Sequence[Matrix], device: torch.device) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], matrices: Sequence[WeightMatrix], device: torch.device) -> None:
         self._weights = weights
         self._matrices = {matrix.name: matrix for matrix in matrices}
         self.factors = {
@@ -70,7 +70,7 @@ class TunedWeights(Mapping[str, Tensor]):
 
 def tune(
     model: StreamedModel,
-    matrices: Sequence[Matrix],
+    matrices: Sequence[WeightMatrix],
     batches: Sequence[Packing],
     teacher: Predictions,
     num_held_out: int,

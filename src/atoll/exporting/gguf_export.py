@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from atoll.calibration.folder import quantized_as
-from atoll.calibration.target import Target
+from atoll.calibration.target import QuantizationTarget
 from atoll.config.export import ExportConfig
 from atoll.config.options import size_bytes
 from atoll.core.device import pick_device, release_memory
@@ -29,7 +29,7 @@ from atoll.models.loading import source
 from atoll.models.loading.weights import open_weights
 
 _SETTINGS_BYTES = 4096
-"""For the metadata besides the vocabulary. `Target` counts the tensors' entries in the header."""
+"""For the metadata besides the vocabulary. `QuantizationTarget` counts the tensors' entries in the header."""
 
 
 class GgufExport:
@@ -110,7 +110,7 @@ class GgufExport:
         base = self._origin.base
         assert config.quantize
         is_tuned_from_blocks = base and base != folder and self._origin.has_adapter and source.is_quantized(base)
-        target = Target(config.quantize, self._max_tensor_bytes(), base if is_tuned_from_blocks else None)
+        target = QuantizationTarget(config.quantize, self._max_tensor_bytes(), base if is_tuned_from_blocks else None)
         options = config.quantization_options
         made = quantized_as(folder, options, target, self._say, text, pick_device(config.device), config.memory_bytes)
         release_memory()

@@ -58,13 +58,13 @@ MIXES = {
 }
 
 
-class Choice(NamedTuple):
+class TypeChoice(NamedTuple):
     num_bytes: int
     error: float
     block_type: BlockType
 
 
-def allocate(choices: Mapping[str, Sequence[Choice]], max_bytes: int) -> dict[str, Choice]:
+def allocate(choices: Mapping[str, Sequence[TypeChoice]], max_bytes: int) -> dict[str, TypeChoice]:
     """Starts each matrix at its smallest type, and then takes the step with the most gain per byte while any fits."""
     chosen = {name: min(each, key=lambda choice: choice[:2]) for name, each in choices.items()}
     spare = max_bytes - sum(choice.num_bytes for choice in chosen.values())
