@@ -61,6 +61,13 @@ def test_integer_matmuls_are_close_to_stock(family):
     assert loss_model.packed and loss_model.head
 
 
+def test_packing_is_refused_for_an_error_that_is_smaller_than_that_of_integer_matmuls(monkeypatch):
+    backend = select_training_backend(CPU, torch.float32, "auto")
+    attend = backend.packed_attention
+    monkeypatch.setattr(backend, "packed_attention", lambda *arguments: [1.005 * out for out in attend(*arguments)])
+    assert not LossModel(twins("llama")[0], backend).packed
+
+
 @pytest.mark.parametrize("other", [Q8_0, None], ids=["another type", "unquantized"])
 def test_layers_that_are_fused_may_differ_in_type(other):
     assert_stock_result(*twins("qwen2", lambda name: other if "v_proj" in name or "up_proj" in name else Q4_0))

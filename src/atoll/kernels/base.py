@@ -4,6 +4,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -234,6 +235,10 @@ class Backend(ABC):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def exact_matmuls(self) -> AbstractContextManager[None]:
+        """Within it, the inputs of matmuls with quantized weights are not rounded to int8."""
+        return nullcontext()
 
     # Training. These work outside autograd, unless they say otherwise.
 

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from atoll.core.errors import Float16Overflow, UserError
 from atoll.kernels.base import Backend
-from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.linear_attention import use_packed_states
@@ -68,12 +67,10 @@ class LossModel:
         self.num_tokens = 0
         """How many tokens the last forward pass computed."""
         self.head: Head | None = None
-        self._tolerance = 1e-4 if backend.dtype == torch.float32 else 5e-2
-        if quantized_parameters(model):
-            self._tolerance = 0.15  # The least difference changes how each later int8 matmul rounds its input.
         use_quantized_kernels(model, backend)
         samples = trial_samples(model.get_input_embeddings().weight.shape[0])
-        with torch.no_grad():
+        # In int8, the least difference changes how each later matmul rounds its input, which would hide a real one.
+        with torch.no_grad(), backend.exact_matmuls():
             alone = [pack([sample], self.device) for sample in samples]
             stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
             self._try_head(alone[0], stock[: len(alone[0].ids)])
@@ -148,7 +145,8 @@ class LossModel:
         return run_packed(module, packing, self.backend, self.packed)
 
     def _is_close(self, ours: Tensor, stock: Tensor) -> bool:
-        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= self._tolerance * stock.norm())
+        tolerance = 1e-4 if self.backend.dtype == torch.float32 else 5e-2
+        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
 
     def _try_head(self, packing: Packing, stock: Tensor) -> None:
         if not stock.isfinite().all():
@@ -179,7 +177,8 @@ class LossModel:
             use_packed_states(self.model)
             packing = pack(samples, self.device)
             with torch.enable_grad():
-                logits = self._run(self.model, packing).logits[0]
+                with self.backend.exact_matmuls():
+                    logits = self._run(self.model, packing).logits[0]
                 first_length = packing.lengths[0]
                 # A recurrent or convolutional layer may carry too little between samples to show in the logits.
                 # The sum over a whole vocabulary is scaled down, since an overflow in fp16 would look like a leak.

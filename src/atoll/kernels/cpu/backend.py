@@ -1,7 +1,8 @@
 """The backends for CPUs: `CpuBackend` needs only torch, and the others add C kernels for training and for serving."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,16 @@ class Int8CpuBackend(CpuBackend):
     ) -> None:
         super().__init__(device, dtype)
         self._get_native = get_native
+        self._is_exact = False
+
+    @contextmanager
+    def exact_matmuls(self) -> Iterator[None]:
+        was_exact = self._is_exact
+        self._is_exact = True
+        try:
+            yield
+        finally:
+            self._is_exact = was_exact
 
     def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
         native = self._kernels_for(x, weights)
@@ -112,7 +123,7 @@ class Int8CpuBackend(CpuBackend):
         )
 
     def _kernels_for(self, x: Tensor, weights: Sequence[QuantizedTensor]) -> library.NativeLibrary | None:
-        return self._get_native() if x.is_cpu and quantized.has_kernels(weights) else None
+        return self._get_native() if x.is_cpu and not self._is_exact and quantized.has_kernels(weights) else None
 
 
 class NativeCpuBackend(Int8CpuBackend):
