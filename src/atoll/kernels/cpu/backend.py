@@ -75,7 +75,8 @@ class CpuBackend(ReferenceBackend):
         softcap: float | None,
     ) -> list[Tensor]:
         is_plain = not dropout and softcap is None and (not window or window >= max(sequences.lengths))
-        if not (is_plain and self.dtype == torch.bfloat16 and matmul_attention.is_faster(query)):
+        is_bfloat16 = self.dtype == torch.bfloat16
+        if not (is_plain and is_bfloat16 and matmul_attention.is_suited(query, key, sequences.lengths)):
             return super().packed_attention(query, key, value, sequences, window, scale, dropout, softcap)
         q, k, v = (x.to(self.dtype) for x in (query, key, value))
         return [matmul_attention.MatmulAttention.apply(q, k, v, sequences.lengths, scale or q.shape[-1] ** -0.5)]

@@ -4,7 +4,7 @@ Without AMX, torch's fused CPU kernel reaches only a fraction of oneDNN's bf16 s
 in some models they are too large for bf16 to tell apart. Backward computes them again, a tile of queries at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,10 +15,15 @@ _TILE_TOKENS = 256
 _PADDING_TOKENS = 32
 """oneDNN compiles a kernel for each new shape. Padding comes after a sequence, where no real query looks."""
 _MIN_HEAD_SIZE = 32
+_MAX_SCORES = 1 << 22
+"""The most that exist at once, however long a sequence is. In backward each takes up to 12 bytes, which memory plans
+do not count, so they must stay within the room that the logits have left free."""
 
 
-def is_faster(query: Tensor) -> bool:
-    return query.is_cpu and query.shape[-1] >= _MIN_HEAD_SIZE and _has_bfloat16_without_amx()
+def is_suited(query: Tensor, key: Tensor, lengths: list[int]) -> bool:
+    """Whether it is faster than torch's kernel, and stays within its memory."""
+    is_faster = query.is_cpu and query.shape[-1] >= _MIN_HEAD_SIZE and _has_bfloat16_without_amx()
+    return is_faster and _key_heads_at_once(query, key, max(lengths)) > 0
 
 
 @cache
@@ -36,7 +41,7 @@ class MatmulAttention(torch.autograd.Function):
         ctx.lengths = lengths
         ctx.scale = scale
         output = query.new_empty(*query.shape[:2], value.shape[2])
-        for q, k, v, out in zip(*(each.split(lengths) for each in (query, key, value, output)), strict=True):
+        for q, k, v, out in _parts((query, key, value, output), lengths):
             keys = _heads_first(k)
             values = _heads_first(v)
             for tile, _, weights in _tiles(q, keys, scale):
@@ -47,8 +52,7 @@ class MatmulAttention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         gradients = [each.new_empty(each.shape) for each in inputs]
-        sequences = zip(*(each.split(ctx.lengths) for each in (*inputs, d_output, *gradients)), strict=True)
-        for q, k, v, d_out, dq, dk, dv in sequences:
+        for q, k, v, d_out, dq, dk, dv in _parts((*inputs, d_output, *gradients), ctx.lengths):
             keys = _heads_first(k)
             values = _heads_first(v)
             d_keys = d_values = None
@@ -65,6 +69,19 @@ class MatmulAttention(torch.autograd.Function):
             _store(dv, d_values)
         d_query, d_key, d_value = gradients
         return d_query.mul_(ctx.scale), d_key.mul_(ctx.scale), d_value, None, None
+
+
+def _key_heads_at_once(query: Tensor, key: Tensor, length: int) -> int:
+    scores_per_head = min(length, _TILE_TOKENS) * length
+    return _MAX_SCORES // (scores_per_head * query.shape[1] // key.shape[1])
+
+
+def _parts(tensors: Sequence[Tensor], lengths: list[int]) -> Iterator[Sequence[Tensor]]:
+    """Views of one sequence and some of its heads. The first two tensors are the queries and the keys."""
+    query, key = tensors[:2]
+    for sequence in zip(*(each.split(lengths) for each in tensors), strict=True):
+        at_once = _key_heads_at_once(query, key, len(sequence[0]))
+        yield from zip(*(each.split(at_once * each.shape[1] // key.shape[1], 1) for each in sequence), strict=True)
 
 
 def _tiles(query: Tensor, keys: Tensor, scale: float) -> Iterator[tuple[slice, Tensor, Tensor]]:
