@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import tomllib
 from types import SimpleNamespace
 
@@ -88,6 +89,19 @@ def test_an_adapter_is_continued(kind, twins, train, tmp_path):
     expected = train("expected", **options)
     assert_matches(run, expected)
     assert_merged_in_bfloat16(run, expected)
+
+
+def test_bitsandbytes_is_not_imported(twins, train, tmp_path, monkeypatch):
+    """Its import would fetch code from the hub."""
+    save_adapter(tmp_path / "adapter", twins[1], "dora")
+    (tmp_path / "bitsandbytes.py").write_text("raise SystemExit('imported')")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        patch.delitem(sys.modules, "bitsandbytes", raising=False)
+        train(model=tmp_path / "adapter", base=twins[0], **EXACT)
+        is_available_afterwards = peft.import_utils.is_bnb_available()
+    peft.import_utils.is_bnb_available.cache_clear()
+    assert is_available_afterwards
 
 
 def test_added_tokens_leave_the_other_rows_packed_as_they_were(twins, train):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.kernels.quantized.tensor import quantized_parameters, set_data
+from atoll.models.adapters.peft_imports import without_bitsandbytes
 from atoll.models.adapters.peft_settings import config_to_continue, dropout_keys, rank_of
 from atoll.models.adapters.starting_point import StartingPoint
 from atoll.models.adapters.token_rows import add_token_rows, end_paths
@@ -84,7 +85,8 @@ class AddLora:
             config = self._new_config(model) if self.continued is None else config_to_continue(self.continued)
             if trainable_tokens:
                 config.trainable_token_indices = trainable_tokens
-            wrapped = get_peft_model(model, config)
+            with without_bitsandbytes():
+                wrapped = get_peft_model(model, config)
         except (ValueError, TypeError, RuntimeError, KeyError) as error:
             if self.continued is not None:
                 raise UserError(f"peft cannot set up this adapter for training: {error}") from error

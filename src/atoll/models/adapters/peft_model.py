@@ -20,6 +20,7 @@ from atoll.core.tensor_file import write_tensors
 from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized, set_data
 from atoll.models.adapters import virtual_tokens
 from atoll.models.adapters.folder import AdapterFolder, find_adapter, refuse_base_without_adapter, resolve_base
+from atoll.models.adapters.peft_imports import without_bitsandbytes
 from atoll.models.adapters.peft_settings import is_prompt_learning, peft_config
 from atoll.models.adapters.token_rows import end_paths
 from atoll.models.adapters.vocabulary_growth import resize_vocabulary
@@ -151,7 +152,7 @@ def load_adapter(adapter: AdapterFolder, model: Any, is_trainable: bool = False)
     config = peft_config(adapter.settings)
     options = {"is_trainable": is_trainable, "torch_device": "cpu", "key_mapping": key_mapping(adapter, model)}
     torch.manual_seed(0)  # PiSSA's fast SVD draws random numbers.
-    with ReleaseMappedMode():
+    with ReleaseMappedMode(), without_bitsandbytes():
         wrapped = PeftModel.from_pretrained(model, adapter.path, config=config, **options)
         # Only this call says what did not fit.
         report = wrapped.load_adapter(adapter.path, ADAPTER, **options)
