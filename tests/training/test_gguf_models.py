@@ -6,9 +6,10 @@ import pytest
 import torch
 from families import assert_same_weights
 from gguf_models import save_gguf, sentencepiece_tokenizer, writable_model
-from processes import free_address, lines
+from processes import column, events, free_address, lines
 from quantized import random_blocks
 from results import assert_matches
+from tiers import force
 
 from atoll.kernels.quantized.block_types import Q4_0
 from atoll.kernels.quantized.tensor import dequantized
@@ -52,6 +53,20 @@ def test_an_adapter_is_trained_on_a_file_and_names_it(quantized, train, command,
     results = [command("eval", "--json", **options, **base) for base in ({}, {"base": moved}, {"base": folder})]
     losses = [json.loads(result)["loss"] for result in results]
     torch.testing.assert_close(losses, losses[-1:] * 3, rtol=1e-4, atol=0)
+
+
+def test_a_run_in_int8_and_bfloat16_resumes_offloaded_on_a_moved_file(quantized, train, command, tmp_path, monkeypatch):
+    options = {"lora": 2, "seq_len": 64, "schedule": "constant", "warmup": 0}
+    exact = train("exact", model=quantized[1], steps=2, **options)
+    path = tmp_path / "model.gguf"
+    path.write_bytes(quantized[0].read_bytes())
+    run = train(model=path, steps=1, dtype="bfloat16", **options)
+    moved = path.rename(tmp_path / "moved.gguf")
+    assert f"{path} is gone" in command("export", run, format="gguf", out=tmp_path / "out.gguf", code=2)
+    force(monkeypatch.setattr)
+    train(model=moved, steps=2, dtype="bfloat16", memory="100GB", **options)
+    assert events(run, "resumed")
+    assert column(run, "grad_norm") == pytest.approx(column(exact, "grad_norm"), rel=0.05)
 
 
 def test_data_and_plan_need_no_adapter_options(quantized, command, chats):

@@ -157,10 +157,10 @@ def test_a_store_that_cannot_be_used_is_refused(store, cause, train):
 def thaw(tmp_path):
     """Copies a frozen folder to `run`. Returns the model that it was trained from, and its metrics."""
 
-    def thaw(name):
+    def thaw(name, model_name="model"):
         stored = Path(__file__).parent / "stored"
         shutil.copytree(stored / name, tmp_path / "run")
-        model = shutil.copytree(stored / "model", tmp_path / "model")
+        model = shutil.copytree(stored / model_name, tmp_path / "model")
         byte_tokenizer().save_pretrained(model)
         # A resume gives the lines of older releases the version that they are read as.
         return model, [{"format": 1} | line for line in lines(tmp_path / "run")]
@@ -193,6 +193,16 @@ def test_a_stored_sweep_or_site_resumes(name, options, thaw, train):
     assert events(run, "resumed")[-1]["step"] == len(before) and lines(run)[: len(before)] == before
     for field in "loss", "grad_norm":
         assert column(run, field) == pytest.approx(column(clean, field), rel=1e-3)
+
+
+def test_a_stored_run_resumes_on_its_quantized_weights(thaw, train):
+    """Its metrics go two steps beyond its checkpoint, and those steps must come out the same again."""
+    model, before = thaw("quantized-1", "wide-model")
+    options = {"quantize": "int4", "calibrate": "none", "kernels": "torch", "schedule": "constant", "warmup": 0}
+    run = train(model=model, lora=2, steps=4, **options)
+    assert events(run, "resumed")[-1]["step"] == 2
+    for field in "loss", "grad_norm":
+        assert column(run, field) == pytest.approx([line[field] for line in before], rel=1e-4)
 
 
 def test_stored_slopes_replay(thaw, train):
