@@ -18,7 +18,7 @@ from atoll.kernels.select import select_backend
 from atoll.models.loading import source
 from atoll.serving.kv_cache.block_pool import blocks_for
 from atoll.serving.messages import Lora
-from atoll.serving.runner import loading
+from atoll.serving.runner import loading, shard_memory
 from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.budget import ServingBudget
 from atoll.serving.runner.parallel_plan import make_serving_plan
@@ -187,7 +187,7 @@ def test_streamed_weights_adapters_and_sparse_attention_equal_the_cpus(device, f
     batches = [[(2, 0, 18)], [(2, 18, 1)]]
     assert_near(*(Model(family(), each, top_pages=1).all_logits(batches) for each in (device, CPU)))
 
-    monkeypatch.setattr(loading, "plan_memory", lambda *_: ServingBudget([0, 1, 2], 1 << 20))
+    monkeypatch.setattr(shard_memory, "plan_memory", lambda *_: ServingBudget([0, 1, 2], 1 << 20))
     models = [Model(family(), each) for each in (device, CPU)]
     assert_near(*(model.all_logits(batches) for model in models))
     name = "model.layers.0.self_attn.v_proj"
@@ -272,7 +272,7 @@ def test_old_cards_and_a_missing_triton_get_torchs_kernels_and_large_cards_a_lar
 
 @pytest.mark.strict_only
 def test_mps_takes_int8_and_streamed_weights(device, family, monkeypatch):
-    monkeypatch.setattr(loading, "plan_memory", lambda *_: ServingBudget([0, 1, 2], 1 << 20))
+    monkeypatch.setattr(shard_memory, "plan_memory", lambda *_: ServingBudget([0, 1, 2], 1 << 20))
     with strict.configured(kind="mps"):
         ours = Model(family("qwen2"), device, quantize="int8").all_logits()
     assert_near(ours, Model(family("qwen2"), CPU, quantize="int8").all_logits(), 1e-3)

@@ -13,7 +13,7 @@ from served import PROMPTS, assert_greedy, stock_model
 from atoll.core import mapped
 from atoll.kernels.quantized.block_types import Q8_0
 from atoll.kernels.quantized.tensor import QuantizedTensor
-from atoll.serving.runner import budget, loading
+from atoll.serving.runner import budget, loading, shard_memory
 
 # Under tp=2 the cut of o_proj falls between blocks, and that of down_proj inside one.
 WIDTHS = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96}
@@ -62,7 +62,7 @@ def test_weights_are_used_where_they_lie_in_the_file(twins):
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_weights_that_do_not_fit_are_streamed_from_their_file(generate, twins, name, monkeypatch):
-    monkeypatch.setattr(loading, "plan_memory", lambda *given: budget.ServingBudget(list(given[4]), 1 << 20))
+    monkeypatch.setattr(shard_memory, "plan_memory", lambda *given: budget.ServingBudget(list(given[4]), 1 << 20))
     packed, expanded = twins(name)
     assert_all_greedy(stock_model(expanded), generate(model=packed, kernels="torch", max_tokens=4))
 

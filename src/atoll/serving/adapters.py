@@ -25,7 +25,7 @@ from atoll.models.transforms import blocks
 from atoll.parallel.tensor.rules import is_transposed
 from atoll.serving.messages import Lora
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.runner.loading import is_linear
+from atoll.serving.runner.meta_shard import is_linear
 
 MAX_BYTES = 1 << 30
 _KEY = re.compile(r"(.+)\.lora_([AB])\.weight")

@@ -20,8 +20,9 @@ from atoll.parallel.tensor.two_batch_overlap import TwoBatchOverlap
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.embedding_and_head import packing_of
-from atoll.serving.runner.loading import LoadedShard, is_linear
+from atoll.serving.runner.loading import LoadedShard
 from atoll.serving.runner.lora import current_adapter_tokens, tokens_by_adapter
+from atoll.serving.runner.meta_shard import is_linear
 from atoll.serving.runner.parallel_plan import ServingPlan
 
 MIN_SPLIT_TOKENS = 48
