@@ -2,10 +2,13 @@
 
 import pytest
 from families import save_model
+from gguf_models import save_gguf, writable_model
 from quantized import quantized_twins
 
 import atoll
+from atoll.kernels.quantized.block_types import Q4_0
 from atoll.planning.read_model import read_shape
+from atoll.quantization.rounding import quantize
 
 
 def test_qlora_fits_a_card_that_lora_does_not(llamas):
@@ -20,3 +23,13 @@ def test_a_quantized_model_is_planned_at_the_size_of_its_files(tmp_path):
     packed, expanded = quantized_twins(model, tmp_path)
     assert read_shape(str(packed), False).quantized_itemsize == pytest.approx(4.5 / 8, rel=0.05)
     assert read_shape(str(expanded), False).quantized_itemsize is None
+
+
+def test_a_gguf_file_of_any_size_is_planned_for_qlora(tmp_path, monkeypatch):
+    monkeypatch.setattr("atoll.planning.read_model._MAX_CONFIG_BYTES", 10_000)
+    model = writable_model()
+    tensors = {name: quantize(each, Q4_0) if each.ndim > 1 else each for name, each in model.state_dict().items()}
+    path = save_gguf(tmp_path / "model.gguf", model, tensors)
+    result = atoll.plan(model=path, hardware="h100", devices=1, steps=10, seq_len=32)
+    assert "--lora 16" in result["plans"][0]["command"]
+    assert not any("give --model" in note for note in result["notes"])

@@ -10,6 +10,7 @@ from atoll.config.options import make, size_bytes
 from atoll.config.plan import PlanConfig
 from atoll.config.sections import QuantizationOptions
 from atoll.core.errors import UserError
+from atoll.models.gguf.locate import is_gguf
 from atoll.planning.shape import QUANTIZED_ITEMSIZES, Matrix, ModelShape
 
 _MAX_CONFIG_BYTES = 16 << 20
@@ -63,9 +64,9 @@ def read_shape(model: str, trust_remote_code: bool) -> ModelShape:
     """`model` may also name the config's file."""
     path = Path(model).expanduser()
     file = path if path.is_file() else path / "config.json"
-    if file.is_file() and file.stat().st_size > _MAX_CONFIG_BYTES:
+    has_packed_weights = is_gguf(path) or any(path.glob("*.gguf")) or any(path.glob("quantized.*"))
+    if not has_packed_weights and file.is_file() and file.stat().st_size > _MAX_CONFIG_BYTES:
         raise UserError(f"{file} is too large for a model's config. Give --model a folder, or its config.json.")
-    has_packed_weights = any(path.glob("*.gguf")) or any(path.glob("quantized.*"))
     if not has_packed_weights:
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             return _llama_shape(json.loads(file.read_text("utf-8-sig")))

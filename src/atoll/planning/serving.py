@@ -316,7 +316,7 @@ def _serve_commands(config: PlanConfig, search: _ReplicaSearch, trial: _Trial) -
     first = {
         "model": config.model,
         **local,
-        "quantize": config.quantize,
+        **{name: getattr(config, name) for name in ("quantize", "quantize_size", "calibrate", "calibrate_tokens")},
         "dtype": None if config.dtype == "auto" else config.dtype,
         "cache_dtype": None if config.cache_dtype == "auto" else config.cache_dtype,
         "ttft": search.ttft_s,
