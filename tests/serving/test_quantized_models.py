@@ -1,5 +1,6 @@
 """Serving weights that stay packed, against stock transformers on the same values."""
 
+import json
 import shutil
 from functools import cache
 
@@ -10,10 +11,16 @@ from engines import ForkedWorkers, leading
 from quantized import quantized_twins
 from served import PROMPTS, assert_greedy, stock_model
 
+from atoll.config.serve import EngineConfig
 from atoll.core import mapped
+from atoll.core.errors import UserError
 from atoll.kernels.quantized.block_types import Q8_0
 from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.models.adapters.starting_folder import weights_id
+from atoll.quantization import weights_file
+from atoll.serving.adapters import open_adapter, require_same_base
 from atoll.serving.runner import budget, loading, shard_memory
+from atoll.serving.served_folder import resolve
 
 # Under tp=2 the cut of o_proj falls between blocks, and that of down_proj inside one.
 WIDTHS = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 96}
@@ -97,6 +104,25 @@ def test_a_run_is_served_from_its_adapter_while_its_packed_base_is_there(generat
     reference.peft_config["default"].base_model_name_or_path = str(base)
     reference.save_pretrained(tmp_path / "run" / "adapter")
     shutil.copytree(expanded, tmp_path / "run" / "model")
+    (tmp_path / "run" / "run.json").write_text(json.dumps({"identity": {"model": weights_id(base)}}))
     assert_all_greedy(reference, generate(model=tmp_path / "run", kernels="torch", max_tokens=6))
+    with pytest.raises(UserError, match="Leave out --base"):
+        generate(model=tmp_path / "run", base=packed)
+    requantized, _ = quantized_twins(expanded, tmp_path / "requantized", Q8_0)
+    (requantized / "quantized.safetensors").replace(base / "quantized.safetensors")
+    assert resolve(EngineConfig(model=str(tmp_path / "run"))) == tmp_path / "run" / "model"
     shutil.rmtree(base)
     assert_all_greedy(stock_model(expanded), generate(model=tmp_path / "run", max_tokens=6))
+
+
+def test_an_adapter_fits_any_quantization_of_its_base_and_no_other_model(family, twins, tmp_path):
+    original = family("llama", **WIDTHS)
+    peft_adapters.save_adapter(tmp_path / "adapter", original)
+    adapter = open_adapter(str(tmp_path / "adapter"))
+    require_same_base(adapter, "served", twins()[0])
+    other = shutil.copytree(twins()[0], tmp_path / "other") / weights_file.NAME
+    tensors = weights_file.open_quantized(twins()[0] / weights_file.NAME)
+    first, second = (f"model.layers.{index}.mlp.up_proj.weight" for index in (0, 1))
+    weights_file.write_quantized(other, tensors | {first: tensors[second], second: tensors[first]})
+    with pytest.raises(UserError, match="another model"):
+        require_same_base(adapter, "served", other.parent)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
-from atoll.kernels.quantized.tensor import dequantized
+from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import CONFIG, AdapterFolder
 from atoll.models.adapters.peft_settings import init_changes_base, is_plain_lora
@@ -23,6 +23,7 @@ from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.weights import stored_tensors
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.rules import is_transposed
+from atoll.quantization import weights_file
 from atoll.serving.messages import Lora
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.runner.meta_shard import is_linear
@@ -32,6 +33,8 @@ _KEY = re.compile(r"(.+)\.lora_([AB])\.weight")
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _MERGE_IT = "Give it to --model, which merges it."
 _COMPARED_VALUES = 4096
+_MAX_QUANTIZATION_ERROR = 0.5
+"""Relative to the weights' norm. Two bits reach about 0.35, and unrelated weights differ by 1.4."""
 
 
 def open_adapter(name: str) -> AdapterFolder:
@@ -92,7 +95,10 @@ def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
         if served and named and re.fullmatch("[0-9a-f]{40}", named.revision or ""):
             is_same = is_same and named.revision == served.revision
     if not is_same:
-        trained_on = hub.at_commit(adapter.settings["base_model_name_or_path"], named and named.revision)
+        is_kept = theirs and (theirs / weights_file.NAME).exists()  # The settings then name the unquantized model.
+        trained_on = name
+        if not is_kept:
+            trained_on = hub.at_commit(adapter.settings["base_model_name_or_path"], named and named.revision)
         raise UserError(
             f"{adapter.path} was trained on {trained_on[:300]}, which is another model than this server's. Serve that "
             f"model. If it is the same under another name, correct base_model_name_or_path in {CONFIG}."
@@ -166,7 +172,16 @@ def _have_same_weights(first: Path, second: Path) -> bool:
         ours = stored_tensors(first)
         theirs = stored_tensors(second)
     shared = ours.keys() & theirs.keys()
-    return bool(shared) and all(_start(ours[name]).equal(_start(theirs[name])) for name in shared)
+    return bool(shared) and all(_starts_alike(ours[name], theirs[name]) for name in shared)
+
+
+def _starts_alike(first: Tensor, second: Tensor) -> bool:
+    """Quantization leaves the norms' weights as they are, so those still tell a model from its fine-tunes."""
+    if not (isinstance(first, QuantizedTensor) or isinstance(second, QuantizedTensor)):
+        return _start(first).equal(_start(second))
+    ours = _start(first).float()
+    theirs = _start(second).float()
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= _MAX_QUANTIZATION_ERROR * ours.norm())
 
 
 def _start(tensor: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from atoll.core.errors import UserError
 from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import peft_model
-from atoll.models.adapters.folder import AdapterFolder, adapter_of_qlora_run, find_adapter, resolve_base
+from atoll.models.adapters.folder import AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapters.qlora_run import adapter_of_qlora_run
 from atoll.models.loading import source
 from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.weights import make_meta_model
@@ -53,7 +54,7 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
     if adapter:
         base = resolve_base(adapter, config.base, True, trusted)[1]
         settings_folder = adapter.tokenizer_folder
-    elif found := adapter_of_qlora_run(run, trusted):
+    elif not config.base and (found := adapter_of_qlora_run(run, trusted)):
         adapter, base = found
         settings_folder = run / "model"
     else:

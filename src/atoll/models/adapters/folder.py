@@ -142,22 +142,6 @@ def find_adapter(model: str, trust_remote_code: bool = False) -> AdapterFolder |
     return AdapterFolder.open(inner) if inner else None
 
 
-def adapter_of_qlora_run(run: Path, trust_remote_code: bool) -> tuple[AdapterFolder, Path] | None:
-    """The run's adapter and its base, if that is still there. The run's merged model is four times as large."""
-    if (run / "config.json").exists() or not (run / "adapter" / CONFIG).is_file():
-        return None
-    try:
-        adapter = AdapterFolder.open(run / "adapter")
-        name = adapter.base_name()
-        if not name or not (Path(name).exists() or source.cached_snapshot(name)):
-            return None
-        if not source.is_quantized(resolve_base(adapter, None, False, trust_remote_code)[1]):
-            return None
-        return adapter, resolve_base(adapter, None, True, trust_remote_code)[1]
-    except UserError:
-        return None
-
-
 def adapter_below(folder: Path) -> Path | None:
     """A run's adapter, or the only one that a trainer has put into a subfolder."""
     if (folder / "adapter" / CONFIG).is_file():

@@ -15,6 +15,7 @@ from atoll.serving.api.access import OPERATOR
 from atoll.serving.api.errors import ApiError
 from atoll.serving.api.requests import RequestBuilder
 from atoll.serving.model_info import ModelInfo
+from atoll.serving.served_folder import resolve
 from atoll.serving.service import Service
 
 _MAX_ADAPTERS = 256
@@ -135,7 +136,7 @@ class LoraRegistry:
                 for path in adapter.files:
                     self._folders.check_file(path)
             lora = read_lora(adapter, self._meta_model)
-            require_same_base(adapter, self._config.model or "", base.folder)
+            require_same_base(adapter, self._config.model or "", self._base_folder)
             # Only the operator's folders may bring a tokenizer's code.
             model_info = model_info_of(adapter, base, self._config, self._config.trust_remote_code and not from_client)
         except (OSError, RuntimeError) as error:
@@ -151,6 +152,11 @@ class LoraRegistry:
             )
             owned[name] = ServedModel(router_name, model_info, request_builder)
             self._service.router.set_adapter(router_name, lora)
+
+    @cached_property
+    def _base_folder(self) -> Path:
+        """The model as adapters name it. Calibration for `--quantize int4` may have changed all its tensors."""
+        return resolve(self._config) if self._config.quantize == "int4" else self.base.model_info.folder
 
     @cached_property
     def _meta_model(self) -> Any:

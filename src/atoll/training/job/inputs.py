@@ -17,9 +17,10 @@ from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN, ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.splits import Purpose
-from atoll.models.adapters.folder import adapter_of_qlora_run, find_adapter, resolve_base
+from atoll.models.adapters.folder import find_adapter, resolve_base
 from atoll.models.adapters.peft_model import merged_folder
 from atoll.models.adapters.peft_settings import is_prompt_learning
+from atoll.models.adapters.qlora_run import adapter_of_qlora_run
 from atoll.models.adapters.starting_folder import starting_folder
 from atoll.models.ladder_conversion import convert
 from atoll.models.loading import source
