@@ -1,5 +1,7 @@
 """Plans for weights that are quantized, or will be."""
 
+import json
+
 import pytest
 from families import save_model
 from gguf_models import save_gguf, writable_model
@@ -33,3 +35,10 @@ def test_a_gguf_file_of_any_size_is_planned_for_qlora(tmp_path, monkeypatch):
     result = atoll.plan(model=path, hardware="h100", devices=1, steps=10, seq_len=32)
     assert "--lora 16" in result["plans"][0]["command"]
     assert not any("give --model" in note for note in result["notes"])
+
+
+def test_a_prequantized_model_is_planned_from_its_config_before_its_weights_are_downloaded(llamas, tmp_path):
+    config = json.loads((llamas["70b"] / "config.json").read_bytes())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert 4 < 8 * read_shape(str(tmp_path), False).quantized_itemsize < 5

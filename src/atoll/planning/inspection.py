@@ -19,6 +19,7 @@ from atoll.models.gguf.locate import is_gguf
 from atoll.models.linear_attention import linear_layers
 from atoll.models.loading import source
 from atoll.models.loading.context_length import context_length
+from atoll.models.loading.prequantized import is_prequantized
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
@@ -80,7 +81,7 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
 
 def _quantized_itemsize(folder: Path, num_parameters: int) -> float | None:
     """From the size of the files. If they have not been downloaded, the config says whether they have 4 bits or 8."""
-    if not source.is_quantized(folder):
+    if not (source.is_quantized(folder) or is_prequantized(folder)):
         return None
     files = source.weight_files(folder)
     if files and all(file.exists() for file in files):
