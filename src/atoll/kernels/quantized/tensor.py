@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from atoll.kernels.quantized.block_types import BlockType
 
 aten = torch.ops.aten
+_Matmul = Callable[[Tensor, Tensor], Tensor]
 _CHUNK_WEIGHTS = 1 << 20
 _GPU_CHUNK_WEIGHTS = 1 << 25
 """Larger, since each chunk takes a few launches."""
@@ -88,7 +89,7 @@ class QuantizedTensor(Tensor):
         copied = self.with_blocks(self.blocks.clone())
         return nn.Parameter(copied, requires_grad=False) if isinstance(self, nn.Parameter) else copied
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.block_type.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[BlockType, torch.dtype]]:
@@ -142,21 +143,23 @@ def quantized_parameters(module: nn.Module) -> list[QuantizedTensor]:
     return [parameter for parameter in module.parameters() if isinstance(parameter, QuantizedTensor)]
 
 
-def chunked_linear(x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
+def chunked_linear(
+    x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None, linear: _Matmul = F.linear
+) -> Tensor:
     """`x @ weight.T` for each weight, side by side, in the type of `x`. Outside autograd."""
     y = x.new_empty(*x.shape[:-1], sum(len(weight) for weight in weights))
     for weight, part in zip(weights, y.split([len(weight) for weight in weights], -1), strict=True):
         for span, rows in weight.dequantized_rows():
-            part[..., span] = F.linear(x, rows.to(x.dtype))
+            part[..., span] = linear(x, rows.to(x.dtype))
     return y if bias is None else y.add_(bias)
 
 
-def chunked_input_gradient(dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
+def chunked_input_gradient(dy: Tensor, weights: Sequence[QuantizedTensor], matmul: _Matmul = torch.matmul) -> Tensor:
     """The gradient of `chunked_linear` for its `x`."""
     dx = dy.new_zeros(*dy.shape[:-1], weights[0].shape[1], dtype=torch.float32)
     for weight, part in zip(weights, dy.split([len(weight) for weight in weights], -1), strict=True):
         for span, rows in weight.dequantized_rows():
-            dx += part[..., span] @ rows.to(dy.dtype)
+            dx += matmul(part[..., span], rows.to(dy.dtype))
     return dx.to(dy.dtype)
 
 

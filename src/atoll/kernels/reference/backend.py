@@ -63,10 +63,10 @@ class ReferenceBackend(Backend):
         return dy @ weight.to(self.dtype)
 
     def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
-        return chunked_linear(x, weights, bias)
+        return chunked_linear(x, weights, bias, self.linear)
 
     def quantized_input_gradient(self, dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
-        return chunked_input_gradient(dy, weights)
+        return chunked_input_gradient(dy, weights, self.input_gradient)
 
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         if self.dtype == total.dtype:

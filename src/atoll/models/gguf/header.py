@@ -40,7 +40,7 @@ class Metadata(dict[str, Any]):
         value: Any = self.get(key)
         if kind is float and type(value) is int:
             value = float(value)
-        if value is not None and (type(value) is not kind or (kind is float and not math.isfinite(value))):
+        if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
             raise ValueError(f"its {key} is {str(value)[:60]!r}, which is not a valid {kind.__name__}")
         return value
 

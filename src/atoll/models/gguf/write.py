@@ -126,7 +126,7 @@ def write_gguf_adapter(
         text_config = config.get_text_config()
         architecture = architecture_of(text_config)
         shapes = tensor_shapes(text_config)
-        outputs = {}
+        outputs: dict[str, _Output] = {}
         for given_name, (down, up) in matrices.items():
             weight_name = _IN_MULTIMODAL.sub("model.", given_name)
             if weight_name in (EMBEDDING, HEAD) and config.tie_word_embeddings:

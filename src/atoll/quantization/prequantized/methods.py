@@ -36,7 +36,7 @@ def read_method(settings: Any) -> Method:
         name = "bitsandbytes"
     require_supported("quant_method", name, *_METHODS)
     try:
-        return msgspec.convert(settings, _METHODS[name])
+        return msgspec.convert(settings, _METHODS[str(name)])
     except msgspec.ValidationError as error:
         raise ValueError(f"the method is {name}, but {error}") from None
 

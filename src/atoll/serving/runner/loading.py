@@ -223,7 +223,7 @@ class _ShardLoader:
         shard = self._shard
         backend = shard.backend
         if type(module) is nn.Linear:
-            module.forward = partial(_linear_forward, module, backend)
+            module.forward = partial(_linear_forward, module, backend)  # type: ignore[method-assign]
         elif can_run_experts(module) and not shard.plan.placement:
             layer = ExpertLayer(module, backend)
             module.forward = layer.run_all
