@@ -1,6 +1,7 @@
 import gc
 import json
 import re
+import shutil
 import sys
 
 import psutil
@@ -111,6 +112,28 @@ def test_a_second_start_reads_no_text_and_other_text_is_another_model(llama, tmp
     path.write_text(json.dumps({"prompt": "Goodbye", "completion": WORDS}) + "\n")
     with pytest.raises(TypeError, match="not callable"):
         quantized_folder(llama, options, quiet)
+
+
+def test_other_built_in_text_or_tokenizer_files_give_another_model(llama, calibrated, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_module, "_quantize", None)
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    assert quantized_folder(copy, CALIBRATED, quiet, OWN_TEXT) == calibrated
+    (copy / "merges.txt").write_text("a b")
+    with pytest.raises(TypeError, match="not callable"):
+        quantized_folder(copy, CALIBRATED, quiet, OWN_TEXT)
+    monkeypatch.setattr(text, "builtin_text", lambda _: "The documentation of another Python.")
+    with pytest.raises(TypeError, match="not callable"):
+        quantized_folder(llama, CALIBRATED, quiet, OWN_TEXT)
+
+
+@pytest.mark.parametrize("options", [PLAIN, CALIBRATED])
+def test_weights_that_are_not_finite_are_refused(llama, tmp_path, options):
+    model = source.load_model(llama)
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    model.save_pretrained(tmp_path)
+    source.load_tokenizer(llama).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="NaN or infinity"):
+        quantized_folder(tmp_path, options, quiet, OWN_TEXT)
 
 
 def test_the_result_repeats_and_an_interrupt_leaves_nothing(llama, calibrated, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 from families import save_model
 from served import write_prompts
 
@@ -13,6 +12,7 @@ from atoll.config.options import make
 from atoll.config.sections import QuantizationOptions
 from atoll.config.serve import EngineConfig
 from atoll.config.train import EvalConfig
+from atoll.core.device import pick_device
 from atoll.net.files.server import file_info
 from atoll.net.messages import FileOffer
 from atoll.serving.workers import join_config
@@ -30,7 +30,7 @@ def evaluated(**options):
 def folders(request, tmp_path_factory):
     """A model, and what the verbs should make of it. Bloom is served without the paged KV cache."""
     model = save_model(tmp_path_factory.mktemp("model"), request.param)
-    return model, quantized_folder(model, QuantizationOptions(quantize="int4"), print, device=torch.device("cpu"))
+    return model, quantized_folder(model, QuantizationOptions(quantize="int4"), print, device=pick_device("auto"))
 
 
 def test_eval_scores_the_quantized_model(folders, tmp_path):

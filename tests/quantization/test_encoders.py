@@ -70,7 +70,8 @@ def test_important_columns_get_less_error():
     rows = weights(64, 256)
     importance = torch.ones(256)
     importance[::32] = 100
-    plain, weighted = (quantize(rows, Q4_K, each).dequantize() - rows for each in (None, importance))
+    rounded = (round_to_nearest(rows, ENCODERS[Q4_K], each) for each in (None, importance.view(8, 32, 1)))
+    plain, weighted = (Q4_K.dequantize(grid.pack(levels)) - rows for grid, levels in rounded)
     assert weighted[:, ::32].norm() < 0.5 * plain[:, ::32].norm()
 
 

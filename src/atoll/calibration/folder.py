@@ -29,7 +29,6 @@ from atoll.kernels.base import Backend
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.select import select_backend
 from atoll.models.adapters import virtual_tokens
-from atoll.models.adapters.peft_model import small_files
 from atoll.models.loading import source
 from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.chat_template import read_chat_template
@@ -94,12 +93,18 @@ def quantized_as(
         num_tokens = max(options.calibrate_tokens or _DEFAULT_TOKENS, text.MIN_TOKENS)
         default_text = text.draw(default_text, num_tokens, BATCH_TOKENS)
 
-    words = [str(_METHOD_VERSION), target.mix, str(target.max_bytes), str(target.tunes)]
+    device = device or torch.device("cpu")
+    dtype = pick_dtype("auto", device)
+    # Sums of squares would overflow fp16.
+    dtype = torch.float32 if dtype == torch.float16 else dtype
+    small_files = _small_files(folder)
+
+    words = [str(_METHOD_VERSION), target.mix, str(target.max_bytes), str(target.tunes), *small_files]
     if not source.weight_files(folder):
         words.append(f"seed {options.seed}")
     if calibrates:
-        words += _text_key(options, default_text)
-    files = [*source.weight_files(folder), *small_files(folder), *folder.glob(virtual_tokens.FILE)]
+        words += [device.type, str(dtype), *_text_key(options, default_text)]
+    files = [*source.weight_files(folder), *(folder / name for name in small_files)]
     files += source.weight_files(target.base) if target.base else []
     key = hash_of(files, *words)
 
@@ -107,9 +112,11 @@ def quantized_as(
         sequences = partial(text.calibration_text, folder, options, default_text=default_text) if calibrates else None
         # Loading seeds torch, which the caller must not notice: on its next start this does not run.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-            tensors = _quantize(folder, options, target, sequences, device or torch.device("cpu"), memory_bytes, say)
+            tensors = _quantize(folder, options, target, sequences, select_backend(device, dtype), memory_bytes, say)
         weights_file.write_quantized(out / weights_file.NAME, tensors)
-        _copy_small_files(folder, out)
+        for name in small_files:
+            (out / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, out / name)
         say(f"The quantized weights take {_describe(tensors)}.")
         del tensors
         release_memory()
@@ -119,7 +126,7 @@ def quantized_as(
 
 def _text_key(options: QuantizationOptions, default_text: Sequence[Tensor] | None) -> list[str]:
     template = read_chat_template(options.chat_template, options.trust_remote_code) if options.chat_template else ""
-    words = [f"tokens {options.calibrate_tokens}", template]
+    words = [f"tokens {options.calibrate_tokens}", template, text.built_in_id()]
     if options.calibrate:
         return words + text.content_ids(options)
     return words + [hashlib.sha256(ids.numpy().tobytes()).hexdigest() for ids in default_text or []]
@@ -130,15 +137,13 @@ def _quantize(
     options: QuantizationOptions,
     target: QuantizationTarget,
     sequences: Callable[[int], list[Tensor]] | None,
-    device: torch.device,
+    backend: Backend,
     memory_bytes: int | None,
     say: Callable[[str], None],
 ) -> dict[str, Tensor]:
     trusted = options.trust_remote_code
     config = source.load_config(folder, trusted)
-    dtype = pick_dtype("auto", device)
-    # Sums of squares would overflow fp16.
-    backend = select_backend(device, torch.float32 if dtype == torch.float16 else dtype)
+    device = backend.device
     if not memory_bytes:
         reuse_buffers()
     with ExitStack() as stack:
@@ -191,14 +196,14 @@ def _require_memory(needed_bytes: int, memory_bytes: int | None, device: torch.d
         raise memory_too_low_error(asked, in_use + needed_bytes, reason)
 
 
-def _copy_small_files(folder: Path, out: Path) -> None:
-    """The config, the tokenizer and the model's own code."""
+def _small_files(folder: Path) -> list[str]:
+    """The paths within `folder` of the config, the tokenizer and the model's own code."""
+    paths = [*folder.glob("additional_chat_templates/*.jinja")]
     for path in set(folder.iterdir()).difference(source.weight_files(folder)):
         is_weights = path.name.endswith((".safetensors", ".index.json")) and path.name != virtual_tokens.FILE
         if path.is_file() and not is_weights and (source.SAFE_FILE.fullmatch(path.name) or path.suffix == ".py"):
-            shutil.copyfile(path, out / path.name)
-        elif path.name == "additional_chat_templates":
-            shutil.copytree(path, out / path.name)
+            paths.append(path)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _describe(tensors: Mapping[str, Tensor]) -> str:

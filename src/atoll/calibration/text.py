@@ -1,5 +1,6 @@
 """The text that a model is calibrated on."""
 
+import hashlib
 import random
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN, ReadOptions, prepare
+from atoll.data.readers.builtin import builtin_text
 from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import find_parts
 from atoll.models.loading import source
@@ -33,6 +35,8 @@ MIN_TOKENS = 1024
 _LONGEST_SAMPLE = 8192
 _OVERSAMPLING = 4
 """Pieces are drawn from samples with so many times their tokens, so that they come from many."""
+_PASSAGES = Path(__file__).with_name("model_written_passages.txt")
+"""A language model wrote them, to cover many subjects, styles and languages. Their names and facts may be invented."""
 _REQUEST = "Request: "
 _TEMPLATE_DATE = date(2025, 1, 1)
 """For a chat template that prints the date, which must not change the result."""
@@ -121,6 +125,11 @@ def content_ids(options: QuantizationOptions) -> list[str]:
     return [*(f"{part.content_id} {part.split_spec}" for part in parts), str(columns)]
 
 
+def built_in_id() -> str:
+    """A hash of the built-in text, which can make up for any other. Python's documentation differs by version."""
+    return hashlib.sha256((_PASSAGES.read_text("utf-8") + builtin_text(BUILTIN)).encode()).hexdigest()
+
+
 def _count(sequences: Sequence[Tensor]) -> int:
     return sum(map(len, sequences))
 
@@ -138,12 +147,11 @@ def _read(options: QuantizationOptions, tokenizer: Any, reading: ReadOptions) ->
 
 
 def _passages(tokenizer: Any, has_template: bool) -> list[Tensor]:
-    """The passages of `default_text.txt`, which a language model wrote to cover many subjects, styles and languages."""
     template = None
     if has_template:
         with suppress(UserError):
             template = ChatTemplate(tokenizer, _TEMPLATE_DATE)
-    passages = Path(__file__).with_name("default_text.txt").read_text("utf-8").split("\n* * *\n")
+    passages = _PASSAGES.read_text("utf-8").split("\n* * *\n")
     return [torch.tensor(_encode(passage, tokenizer, template)) for passage in passages]
 
 

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from atoll.core.errors import UserError
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.quantization.encoders import ENCODERS, Encoder, Fields, half_bytes, reciprocal
 
@@ -36,6 +37,8 @@ class Grid:
     @classmethod
     def for_weights(cls, weights: Tensor, encoder: Encoder) -> "Grid":
         """A grid with its units chosen. `fit` then sets its scales and offsets."""
+        if not torch.stack(weights.aminmax()).isfinite().all():
+            raise UserError("The model's weights hold NaN or infinity, so they cannot be quantized.")
         zeros = torch.zeros_like(weights[:, :1])
         grid = cls(encoder, zeros, zeros.clone())
         if not encoder.factors:

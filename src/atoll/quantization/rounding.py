@@ -16,28 +16,24 @@ _GPU_CHUNK_WEIGHTS = 1 << 24
 
 
 @torch.no_grad()
-def quantize(
-    weight: Tensor, block_type: BlockType, importance: Tensor | None = None, device: torch.device | None = None
-) -> QuantizedTensor:
-    """The last dimension must be a whole number of blocks. `importance` weighs the squared error of each column.
+def quantize(weight: Tensor, block_type: BlockType, device: torch.device | None = None) -> QuantizedTensor:
+    """The last dimension must be a whole number of blocks.
 
     A few rows at a time are read and worked on, on `device`. The result lies where `weight` does.
     """
     assert weight.shape[-1] % block_type.size == 0
     encoder = ENCODERS[block_type]
     device = device or weight.device
-    if importance is not None:
-        importance = in_groups(importance.to(device)[:, None], encoder)
     blocks = torch.empty(block_type.blocks_shape(weight.shape), dtype=torch.uint8, device=weight.device)
     chunk_weights = _CPU_CHUNK_WEIGHTS if device.type == "cpu" else _GPU_CHUNK_WEIGHTS
     for span, rows in float_rows(weight, chunk_weights, device):
-        grid, levels = round_to_nearest(rows, encoder, importance)
+        grid, levels = round_to_nearest(rows, encoder)
         blocks.view(-1, blocks.shape[-1])[span].copy_(grid.pack(levels))
     return QuantizedTensor(blocks, block_type)
 
 
 def round_to_nearest(rows: Tensor, encoder: Encoder, importance: Tensor | None = None) -> tuple[Grid, Tensor]:
-    """The grid of these rows, and their levels on it."""
+    """The grid of these rows, and their levels on it. `importance` is as for `Grid.fit`."""
     weights = in_groups(rows.T.contiguous(), encoder)
     grid = Grid.for_weights(weights, encoder)
     grid.fit(weights, importance)
