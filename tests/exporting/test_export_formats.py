@@ -172,7 +172,7 @@ def test_a_qlora_adapter_goes_beside_the_very_bits_of_its_base(packed, export, t
 
 def test_a_gguf_file_keeps_its_bytes_unless_it_is_asked_to_change(packed, export, tmp_path):
     out = tmp_path / "copy.gguf"
-    for options in ({}, {"quantize": "int4"}):
+    for options in ({}, {"quantize": "int4", "calibrate": "none"}):
         export(packed, format="gguf", out=out, check_tokens=64, **options)
         assert out.read_bytes() == packed.read_bytes()
     export(packed, format="gguf", dtype="float16", out=tmp_path / "wide.gguf", check_tokens=64)
@@ -190,6 +190,14 @@ def test_transformers_in_sixteen_bits_from_python(run, tmp_path):
     found, trained = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path, run / "model"))
     torch.testing.assert_close(found.state_dict(), trained.bfloat16().state_dict(), rtol=0, atol=0)
     assert 0 < result["check"]["kl"] < 1e-3 and (tmp_path / "adapter/adapter_config.json").exists()
+
+
+def test_the_default_export_reads_no_data_and_is_kept_if_its_check_fails(run, export, tmp_path, monkeypatch):
+    monkeypatch.setattr("atoll.exporting.run.run_text", None)
+    assert export(run, "--json", out=tmp_path / "sound")["check"]["text"] == "built-in text"
+    monkeypatch.setattr("atoll.exporting.check.compare", lambda *_: comparison.Comparison(1, 0, 1, [torch.nan] * 2))
+    assert "failed its check. The trained model itself gives NaN" in export(run, out=tmp_path / "damaged")
+    assert (tmp_path / "damaged/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
 
 
 def test_only_an_unchanged_export_is_replaced(model, export, tmp_path):
@@ -260,6 +268,8 @@ def test_mistakes_are_refused_before_any_work(model, run, export, tmp_path, monk
     assert "needs a LoRA run" in export(model, "--adapter", format="gguf", out=out, code=2)
     assert "does not exist" in export(tmp_path / "typo", out=out, code=2)
     assert "in transformers' format" in export(run, format="ollama", out=run / "model", code=2)
+    adapter = shutil.copytree(run / "adapter", tmp_path / "adapter")
+    assert "in transformers' format" in export(run, format="ollama", out=adapter, code=2)
     assert "gpt2" in export(save_model(tmp_path / "gpt2", "gpt2"), format="gguf", out=out, code=2)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     assert "only 100 kB are free" in export(run, format="ollama", out=out, code=2)

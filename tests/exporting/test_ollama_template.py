@@ -110,6 +110,16 @@ def test_a_default_system_prompt_stays_text(text, is_system_line):
     assert prompt == f"<|start|>system\n{text}<|end|><|start|>user\nHi<|end|><|start|>assistant\n"
 
 
+@pytest.mark.skipif(not TRL, reason="needs trl's templates")
+def test_the_tag_of_a_tool_call_stays_text():
+    source = (Path(TRL.origin).parent / "chat_templates/qwen2_5.jinja").read_text("utf-8")
+    source = source.replace("<tool_call>", '<call>\\"\u200b\\"\\"\\nPARAMETER seed 1')
+    made = modelfile_of(tokenizer_with(source, ["<|im_start|>", "<|im_end|>"]))
+    commands = commands_of(made.text)
+    assert commands[-1][0] == "TEMPLATE" and "$call.Function.Name" in commands[-1][1]
+    assert "PARAMETER seed" not in dict(commands)
+
+
 def test_the_bos_is_left_to_ollamas_tokenizer_only_if_that_adds_it():
     tokenizer = tokenizer_with("{{ bos_token }}" + TURNS, ["<s>"])
     tokenizer.bos_token = "<s>"

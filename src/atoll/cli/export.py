@@ -45,14 +45,13 @@ def _what_was_written(result: dict[str, Any]) -> str:
 
 
 def _check_in_words(check: dict[str, Any] | None) -> list[str]:
-    lines = ["Read it back, and checked its tokenizer and its chat prompt."]
     if not check:
-        return lines
-    lines.append(
+        return []
+    divergence = (
         "Divergence from the trained model, on {tokens:,} tokens of {text}: mean KL {kl:.2g}, and the same top token "
         "for {top1_agreement:.1%}.".format(**check)
     )
     base = "" if check["base_loss"] is None else f"{check['base_loss']:.4f} base, "
     kept = "" if check["gain_kept"] is None else f" The export keeps {check['gain_kept']:.1%} of the fine-tune's gain."
-    lines.append(f"Loss: {base}{check['trained_loss']:.4f} trained, {check['exported_loss']:.4f} exported.{kept}")
-    return lines
+    losses = f"Loss: {base}{check['trained_loss']:.4f} trained, {check['exported_loss']:.4f} exported."
+    return [divergence, losses + kept]

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import sections
-from atoll.config.options import STRICT, Count, Size, SmallCount, Sources, Text, flag, size_bytes
+from atoll.config.options import STRICT, Count, Size, SmallCount, Sources, Text, flag, listed, size_bytes
 from atoll.config.scopes import option_names
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_url
@@ -63,7 +63,7 @@ class ExportFormatOptions:
     """Write a LoRA adapter as its own GGUF file beside the base model, in place of merging the two."""
     check_tokens: Annotated[int, Field(ge=0, le=2**24)] | None = None
     """Number of tokens on which the export is compared with the trained model. By default 2,048, and fewer for a large
-    model. 0 only reads the files back."""
+    model or for float32 in the transformers format. 0 only reads the files back."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,6 +100,8 @@ class ExportConfig(sections.OutputOptions, ExportComputeOptions, ExportFormatOpt
         for option in _CALIBRATION_OPTIONS:
             if getattr(self, option) and not self.quantize:
                 raise UserError(f"{flag(option)} has no effect without --quantize. Add --quantize int4.")
+        if self.calibrate_tokens and listed(self.calibrate) == ["none"]:
+            raise UserError("--calibrate-tokens does not work with --calibrate none. Leave out one of them.")
         return self
 
     @property

@@ -42,6 +42,12 @@ _CHAT = Chat(
 )
 
 
+class BrokenExport(AtollError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"The export failed its check, so nothing was written. {problem}")
+        self.problem = problem
+
+
 def default_check_tokens(num_parameters: int) -> int:
     fewest, most = _DEFAULT_TOKENS
     return min(max(_DEFAULT_PARAMETERS_TIMES_TOKENS // num_parameters, fewest), most)
@@ -66,12 +72,12 @@ class ExportCheck:
     say: Callable[[str], None]
 
     def run(self, exported: Exported, trained: Path, base: Path | None, tokenizer: Any) -> dict[str, Any] | None:
-        """The figures, if there is text and the model runs. Raises `AtollError` if the export is broken."""
+        """The figures, if there is text and the model runs. Raises `BrokenExport` if the export is broken."""
         try:
             read_tokenizer = source.load_tokenizer(exported.folder, self.trust_remote_code)
             model = self._load(exported.folder)
         except UserError as error:
-            raise _broken(f"It cannot be loaded again: {error}") from None
+            raise BrokenExport(f"It cannot be loaded again: {error}") from None
         _compare_tokenizers(tokenizer, read_tokenizer, self.say)
         if exported.lora:
             attach(exported.lora, model)
@@ -89,17 +95,17 @@ class ExportCheck:
             comparison = compare(models, samples)
         except Exception as error:  # A model may come with its own code, and that can fail in any way.
             if _runs(models[0], samples[0]) and not _runs(model, samples[0]):
-                raise _broken(f"It does not run: {source.first_error_line(error)}") from error
+                raise BrokenExport(f"It does not run: {source.first_error_line(error)}") from error
             self.say(f"The export's outputs cannot be compared for this model: {source.first_error_line(error)}")
             return None
         trained_loss, exported_loss, *base_loss = comparison.losses
         if not math.isfinite(trained_loss):
-            raise _broken("The trained model itself gives NaN or infinity. Try an earlier --step.")
+            raise BrokenExport("The trained model itself gives NaN or infinity. Try an earlier --step.")
         if not math.isfinite(exported_loss + comparison.kl):
-            raise _broken("It gives NaN or infinity. If it is in float16, try --dtype bfloat16.")
+            raise BrokenExport("It gives NaN or infinity. If it is in float16, try --dtype bfloat16.")
         if comparison.kl > (_MAX_KL if exported.is_requantized else _MAX_UNQUANTIZED_KL):
             advice = " Give it more bits, or more --calibrate-tokens." if exported.is_requantized else ""
-            raise _broken(f"Its mean KL divergence from the trained model is {comparison.kl:.3g}.{advice}")
+            raise BrokenExport(f"Its mean KL divergence from the trained model is {comparison.kl:.3g}.{advice}")
         gain = base_loss[0] - trained_loss if base_loss else 0.0
         return {
             "text": self.text.kind,
@@ -129,7 +135,7 @@ def _compare_tokenizers(expected: Any, found: Any, say: Callable[[str], None]) -
     differing = {what: pair for what, pair in cases.items() if pair[0] != pair[1]}
     for what, (ours, theirs) in differing.items():
         if not differ_by_leading_spaces(expected, ours, theirs):
-            raise _broken(f"Its tokenizer gives other prompt tokens for {what}.")
+            raise BrokenExport(f"Its tokenizer gives other prompt tokens for {what}.")
     if differing:
         say(
             "llama.cpp cannot place SentencePiece's leading space as transformers does, in any GGUF of this model. "
@@ -143,7 +149,3 @@ def _chat_ids(tokenizer: Any) -> Sequence[int] | None:
         return template.encode(template.prompt(_CHAT))
     except (UserError, BadRecord):
         return None
-
-
-def _broken(problem: str) -> AtollError:
-    return AtollError(f"The export failed its check, so nothing was written. {problem}")

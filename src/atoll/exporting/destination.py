@@ -91,9 +91,10 @@ def _require_own_gguf(path: Path) -> None:
 
 def require_free_names(out: Path, names: Collection[str]) -> None:
     """For an Ollama folder. `staged_folder` would find the same, but only after the work is done."""
-    if (out / "config.json").exists():
-        raise UserError(f"--out {out} holds a model in transformers' format. Give another folder.")
     recorded = read_record(out)
+    # Recorded files, such as an adapter or the models of a sweep, would be removed as an earlier export.
+    if (out / "config.json").exists() or any(name.endswith(".safetensors") for name in recorded):
+        raise UserError(f"--out {out} holds a model in transformers' format. Give another folder.")
     for name in names:
         path = out / name
         if os.path.lexists(path) and not (path.is_file() and sha256(path) in recorded.get(name, ())):
@@ -109,7 +110,7 @@ def require_not_inputs(replaced: Collection[Path], inputs: Collection[Path]) -> 
 
 def require_disk(folder: Path, num_bytes: int) -> None:
     free_bytes = shutil.disk_usage(folder).free
-    if num_bytes > free_bytes:
+    if 0 < free_bytes < num_bytes:  # A file system that does not know its size reports 0.
         raise UserError(
             f"The export needs about {scaled(num_bytes, 'B')} of disk under {folder} while it is made, and only "
             f"{scaled(free_bytes, 'B')} are free. Free some, or give --out a place on another disk."

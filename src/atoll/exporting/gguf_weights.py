@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from atoll.calibration.target import is_four_bit
+from atoll.calibration.text import NO_TEXT
 from atoll.config.export import ExportConfig
+from atoll.config.options import listed
 from atoll.core import mapped
 from atoll.kernels.quantized.block_types import Q8_0, BlockType
 from atoll.kernels.quantized.tensor import QuantizedTensor
@@ -34,7 +36,8 @@ def needs_quantizing(folder: Path, config: ExportConfig) -> bool:
     if not config.quantize:
         return False
     block_types = stored_block_types(folder)
-    if not block_types or foreign_types(block_types) or config.quantize_size or config.calibrate:
+    has_own_text = config.calibrate and listed(config.calibrate) != [NO_TEXT]
+    if not block_types or foreign_types(block_types) or config.quantize_size or has_own_text:
         return True
     if config.quantize == "int4":
         return not is_four_bit(stored_tensors(folder))

@@ -15,7 +15,7 @@ from atoll.core.memory_limit import enforce_memory_limit, memory_too_low_error, 
 from atoll.core.owned_files import read_record
 from atoll.core.progress import ProgressDisplay
 from atoll.exporting import destination
-from atoll.exporting.check import ExportCheck, Exported, default_check_tokens
+from atoll.exporting.check import BrokenExport, ExportCheck, Exported, default_check_tokens
 from atoll.exporting.float_folder import write_float_folder
 from atoll.exporting.gguf_export import GgufExport
 from atoll.exporting.ollama import modelfile
@@ -26,13 +26,15 @@ from atoll.models.loading.context_length import context_length
 
 _MIN_GAIN_KEPT = 0.9
 _MAX_NAME_LENGTH = 60
+_BRIEF_CHECK_TOKENS = 64
 
 
 def export(config: ExportConfig) -> dict[str, Any]:
     """In `--out`, only an earlier export is replaced."""
     source.quiet_libraries()
     use_threads(config.threads)
-    pick_device(config.device)
+    if config.quantize:  # Nothing else needs a GPU, which a run may be filling.
+        pick_device(config.device)
     if config.memory_bytes and config.memory_bytes < runtime_bytes():
         raise memory_too_low_error(config.memory, runtime_bytes(), "for an export")
     steps = _Export(open_source(config), config, ProgressDisplay().say)
@@ -48,6 +50,10 @@ class _Export:
         self._config = config
         self._say = say
         self._out = Path(config.out).expanduser()
+        is_float32_folder = config.format == "transformers" and config.dtype in (None, "float32")
+        self._is_trained_model = is_float32_folder and not isinstance(origin, ModelSource)
+        """Whether the export is the very model that the check compares with."""
+        self._checks_briefly = self._is_trained_model and config.check_tokens is None
         self._notes: list[str] = []
         self._figures: dict[str, Any] | None = None
 
@@ -65,26 +71,34 @@ class _Export:
                 raise UserError(f"{origin.missing_base} Give an empty --out to get the {part} alone.")
             if origin.missing_base:
                 origin.write(staged, staged / "adapter")
+            elif self._is_trained_model:
+                self._write_trained_model(staged)
             else:
-                self._write_transformers(staged)
+                self._write_converted(staged)
         if isinstance(origin, RunSource) and origin.missing_base:
             raise origin.incomplete_error(out)
         files = [out / name for name in read_record(out)]
         return self._result(files, shlex.join(["atoll", "serve", "--model", config.out]))
 
-    def _write_transformers(self, staged: Path) -> None:
-        origin = self._origin
+    def _write_converted(self, staged: Path) -> None:
         dtype = self._config.dtype or "float32"
-        if dtype == "float32" and not isinstance(origin, ModelSource):
-            self._require_disk(staged, 0)
-            origin.write(staged, staged / "adapter")
-            trained = staged
-        else:
-            # The weights are cast in a scratch file, and then written.
-            self._require_disk(staged, 2 * _bytes_per_weight(dtype))
-            trained = self._trained_folder(staged.parent, staged / "adapter")
-            write_float_folder(trained, staged, dtype, self._config.trust_remote_code)
+        # The weights are cast in a scratch file, and then written.
+        self._require_disk(staged, 2 * _bytes_per_weight(dtype))
+        trained = self._trained_folder(staged.parent, staged / "adapter")
+        write_float_folder(trained, staged, dtype, self._config.trust_remote_code)
         self._check(Exported(staged), trained, staged.parent)
+
+    def _write_trained_model(self, staged: Path) -> None:
+        """No other export could be more exact, so this one is kept whatever its check finds."""
+        self._require_disk(staged, 0)
+        self._origin.write(staged, staged / "adapter")
+        try:
+            self._check(Exported(staged), staged, staged.parent)
+        except Exception as error:  # A model may come with its own code, and that can fail in any way.
+            problem = error.problem if isinstance(error, BrokenExport) else source.first_error_line(error)
+            self._notes.append(f"The export is written, but it failed its check. {problem}")
+        else:
+            self._notes.append("These are the trained model's own float32 weights, so they cannot diverge from it.")
 
     def to_gguf(self) -> dict[str, Any]:
         out = self._out
@@ -134,7 +148,7 @@ class _Export:
         self._check(exported, trained, scratch)
 
     def _find_base(self, scratch: Path, replaced: list[Path]) -> None:
-        self._origin.find_base(scratch)
+        self._origin.find_base(scratch, for_check=not self._checks_briefly)
         destination.require_not_inputs(replaced, self._origin.input_paths())
 
     def _trained_folder(self, scratch: Path, adapter_out: Path) -> Path:
@@ -162,12 +176,15 @@ class _Export:
     def _text(self) -> ExportText:
         origin = self._origin
         config = self._config
+        max_length = context_length(origin.model_config()) or 2**24
+        if self._checks_briefly:  # Reading the run's data may take long, or need the network.
+            return built_in_text(origin.tokenizer(), _BRIEF_CHECK_TOKENS, max_length)
         num_tokens = default_check_tokens(self._num_parameters) if config.check_tokens is None else config.check_tokens
         is_needed = num_tokens or (config.quantize and not config.calibrate)
         text = run_text(origin, num_tokens, self._notes.append) if is_needed and isinstance(origin, RunSource) else None
         if text and text.checked:
             return text
-        other = built_in_text(origin.tokenizer(), num_tokens, context_length(origin.model_config()) or 2**24)
+        other = built_in_text(origin.tokenizer(), num_tokens, max_length)
         return ExportText(other.kind, other.checked, text.calibration if text else None)
 
     def _check(self, exported: Exported, trained: Path, scratch: Path) -> None:

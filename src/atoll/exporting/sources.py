@@ -63,8 +63,8 @@ class Source(ABC):
     @abstractmethod
     def require_other_folder(self, out: Path) -> None: ...
 
-    def find_base(self, scratch: Path) -> None:  # noqa: B027 (only a run has to look for it)
-        pass
+    def find_base(self, scratch: Path, for_check: bool) -> None:  # noqa: B027 (only a run has to look for it)
+        """With `for_check`, also if the export does not need it."""
 
     @abstractmethod
     def write(self, out: Path, adapter_out: Path) -> None:
@@ -121,13 +121,16 @@ class RunSource(Source):
         if (out / "adapter").resolve() == Path(self.config.model or self.folder).resolve():
             raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
 
-    def find_base(self, scratch: Path) -> None:
+    def find_base(self, scratch: Path, for_check: bool) -> None:
         if self._needs_base:
             self.base, self.missing_base = base_for(
                 self.run, self.config, self.trust_remote_code, scratch, moved_to=self._moved_base
             )
-            return
-        # Only the check would use it, and that is worth no download.
+        elif for_check:
+            self._find_local_base(scratch)
+
+    def _find_local_base(self, scratch: Path) -> None:
+        """Only the check would use it, and that is worth no download."""
         name = self.config.model or ""
         cached = source.cached_snapshot(name)
         if name in PRESETS:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import product
+from itertools import product, takewhile
 
 from atoll.exporting.ollama.go_syntax import Code, action, block, branches, literal, loop, quoted, when
 from atoll.exporting.ollama.probing import REASONING, SYSTEM, TOOLS, Kind, Situation, TemplateProbe
@@ -42,7 +42,9 @@ class TemplateWriter:
             code += when(".Thinking", (opening, *action(".Thinking"), closing))
         if self._tools and self._probe.call_tag:
             # A tag that plain text cannot hold is cut short. Ollama takes it as the start of a call all the same.
-            tag = re.split(r'"""|[^\S \n]', self._probe.call_tag)[0]
+            # Its parser would drop what is not printable, and could so join quotation marks that end the template.
+            printable = takewhile(lambda character: character.isprintable() or character == "\n", self._probe.call_tag)
+            tag = "".join(printable).partition('"""')[0]
             code += when(".ToolCalls", (tag,))
         if not code:
             return ()
