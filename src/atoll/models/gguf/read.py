@@ -19,9 +19,8 @@ from atoll.models.gguf.header import GgufHeader, Metadata, read_header
 from atoll.models.gguf.pre_tokenizers import QWEN2, pre_tokenizer_named
 from atoll.models.gguf.rope import ROPE_TENSORS
 from atoll.models.gguf.settings import decode_config, tensor_shapes
-from atoll.models.gguf.tensors import FLOAT_TYPES, TensorInfo
+from atoll.models.gguf.tensors import FLOAT_TYPES, GgufWeight, TensorInfo
 from atoll.models.gguf.vocabulary import PREFIX, Vocabulary
-from atoll.models.gguf.weights import GgufWeight
 
 _SIZES_FROM_TENSORS = {
     "expert_feed_forward_length": "blk.0.ffn_down_exps.weight",

@@ -1,7 +1,7 @@
 """Tensors as GGUF stores them, and the changes of layout between llama.cpp and transformers."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
@@ -78,3 +78,32 @@ def write_pieces(file: BinaryIO, parts: Iterable[Tensor], alignment: int) -> Non
     for part in parts:
         file.write(stored_values(part).cpu().contiguous().view(torch.uint8).numpy().data)
     file.write(bytes(-file.tell() % alignment))
+
+
+class GgufWeight(msgspec.Struct, frozen=True, array_like=True):
+    """How one tensor of the loaded model follows from those of the file."""
+
+    parts: list[TensorInfo]
+    """One tensor, or the experts' gate and up projections."""
+    interleaved_heads: int
+    norm_offset: float
+
+    @property
+    def is_as_stored(self) -> bool:
+        return len(self.parts) == 1 and not self.interleaved_heads and not self.norm_offset
+
+    def rearranged_info(self, offset: int) -> TensorInfo:
+        first = self.parts[0]
+        shape = first.shape if len(self.parts) == 1 else (first.shape[0], 2 * first.shape[1], first.shape[2])
+        return TensorInfo("F32" if self.norm_offset else first.type_name, shape, offset)
+
+    def rearranged_pieces(self, contents: Sequence[Tensor]) -> Iterator[Tensor]:
+        tensors = [part.view(contents[part.file_number]) for part in self.parts]
+        if self.norm_offset:
+            yield tensors[0].float() - self.norm_offset
+        elif self.interleaved_heads:
+            yield from reordered_heads(tensors[0], self.interleaved_heads, interleave=False)
+        else:
+            for expert in range(len(tensors[0])):
+                for tensor in tensors:
+                    yield from pieces(tensor[expert])

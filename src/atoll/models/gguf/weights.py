@@ -1,6 +1,6 @@
 """A GGUF model's tensors under transformers' names. Most are mapped from the file, and the rest from the cache."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,40 +11,11 @@ from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import flush, retry_while_in_use, scratch_beside
 from atoll.models.gguf.cache import derived_folder
-from atoll.models.gguf.tensors import FLOAT_TYPES, TensorInfo, pieces, reordered_heads, write_pieces
+from atoll.models.gguf.tensors import FLOAT_TYPES, GgufWeight, write_pieces
 
 _INDEX = "index.json"
 _REARRANGED = "rearranged.bin"
 _ALIGNMENT = 64
-
-
-class GgufWeight(msgspec.Struct, frozen=True, array_like=True):
-    """How one tensor of the loaded model follows from those of the file."""
-
-    parts: list[TensorInfo]
-    """One tensor, or the experts' gate and up projections."""
-    interleaved_heads: int
-    norm_offset: float
-
-    @property
-    def is_as_stored(self) -> bool:
-        return len(self.parts) == 1 and not self.interleaved_heads and not self.norm_offset
-
-    def rearranged_info(self, offset: int) -> TensorInfo:
-        first = self.parts[0]
-        shape = first.shape if len(self.parts) == 1 else (first.shape[0], 2 * first.shape[1], first.shape[2])
-        return TensorInfo("F32" if self.norm_offset else first.type_name, shape, offset)
-
-    def rearranged_pieces(self, contents: Sequence[Tensor]) -> Iterator[Tensor]:
-        tensors = [part.view(contents[part.file_number]) for part in self.parts]
-        if self.norm_offset:
-            yield tensors[0].float() - self.norm_offset
-        elif self.interleaved_heads:
-            yield from reordered_heads(tensors[0], self.interleaved_heads, interleave=False)
-        else:
-            for expert in range(len(tensors[0])):
-                for tensor in tensors:
-                    yield from pieces(tensor[expert])
 
 
 def index_folder(files: Sequence[Path], sources: Mapping[str, GgufWeight] | None = None) -> Path:
