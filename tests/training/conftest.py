@@ -82,7 +82,7 @@ def fleet(start):
         address, cues = free_address(), cues or {}
         first = start(f"{name}0", cues.get(0, ()), listen=address, name="i0", **{"min_islands": count} | options)
         first.address = address
-        own = {key: options[key] for key in ("micro_tokens", "store", "compile") if key in options}
+        own = {key: options[key] for key in ("micro_tokens", "store", "compile", "kernels") if key in options}
         return [
             first,
             *(start(f"{name}{i}", cues.get(i, ()), join=address, name=f"i{i}", **own) for i in range(1, count)),

@@ -22,7 +22,16 @@ TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
 _DATA_PLACEHOLDER = "YOUR_DATA"
 _SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
-_JOINER_OPTIONS = ("dtype", "compile", "memory", "trust_remote_code", "micro_tokens", "micro_batches", *LAYOUT_OPTIONS)
+_JOINER_OPTIONS = (
+    "dtype",
+    "kernels",
+    "compile",
+    "memory",
+    "trust_remote_code",
+    "micro_tokens",
+    "micro_batches",
+    *LAYOUT_OPTIONS,
+)
 
 
 def pinned_options(config: PlanConfig, work: StepWorkload, member: PlannedIsland) -> dict[str, Any]:
