@@ -91,7 +91,7 @@ def find_matrices(model: Any, weights: Mapping[str, Tensor]) -> list[WeightMatri
             is_stack = hasattr(module, "has_gate") and parameter.ndim == 3
             is_linear = (isinstance(module, nn.Linear) or is_transposed(module)) and parameter.ndim == 2
             if (is_stack or is_linear) and not _ROUTER.search(name):
-                transposed = module.is_transposed if is_stack else is_transposed(module)
+                transposed = bool(module.is_transposed) if is_stack else is_transposed(module)
                 shape = parameter.mT.shape if transposed else parameter.shape
                 found.append(WeightMatrix(prefix + name, tuple(shape), transposed, index))
     # A weight that several blocks share is quantized under its first name.

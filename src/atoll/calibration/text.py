@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +46,7 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 class CorpusText(Sequence[Tensor]):
     """The token ids of a corpus's samples, or of some `rows` of it, read when they are asked for."""
 
-    def __init__(self, corpus: Corpus, rows: Sequence[int] | None = None) -> None:
+    def __init__(self, corpus: Corpus, rows: Sequence[int] | np.ndarray | None = None) -> None:
         self._corpus = corpus
         self._rows = range(len(corpus)) if rows is None else rows
 

@@ -5,6 +5,7 @@ The levels stay as they are, and only the blocks' fp16 numbers change, so the re
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,8 +93,9 @@ def tune(
     tuned = TunedWeights(untuned, matrices, model.backend.device)
     model.use(tuned)
     # Adam's steps ignore a weight's size, so each norm's learning rate follows it.
-    groups = [{"params": [norm], "lr": _LR * norm.abs().mean().item()} for norm in tuned.norms.values()]
-    optimizer = torch.optim.Adam([{"params": list(tuned.factors.values())}, *groups], _LR, (0.8, 0.99), 1e-12)
+    groups: list[dict[str, Any]] = [{"params": list(tuned.factors.values())}]
+    groups += [{"params": [norm], "lr": _LR * norm.abs().mean().item()} for norm in tuned.norms.values()]
+    optimizer = torch.optim.Adam(groups, _LR, (0.8, 0.99), 1e-12)
     num_steps = len(batches) - num_held_out
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1 - step / num_steps))
     for step, (batch, stored) in enumerate(zip(batches[:num_steps], teacher.inputs, strict=False)):

@@ -65,7 +65,7 @@ class GoTemplate:
 
 def _parse(statements: Iterator[list[str]]) -> tuple[list[_Node], list[str]]:
     """The nodes up to an `else` or `end`, and that statement."""
-    nodes = []
+    nodes: list[_Node] = []
     for words in statements:
         if words[0] in ("else", "end"):
             return nodes, words

@@ -65,7 +65,7 @@ class JsonStyle:
 
     def _items(self, collection: str, item: str, value: Code, brackets: str) -> Code:
         """A map in {}, or a slice in []."""
-        opening, closing = brackets
+        opening, closing = tuple(brackets)
         key = action(f"json {item}Key") + literal(self._colon) if opening == "{" else ()
         body = action(f"{item}Before") + action(f"{item}Before = {quoted(self._comma)}") + key + value
         code = action(f"{item}Before := {quoted(opening + self._inner._line_break)}")
