@@ -3,6 +3,8 @@
 `speed`: clients that stream from `atoll serve`, against each peer's llama-batched-bench, which neither samples nor
 serves. Each of a peer's figures is its best over flash attention on and off, and for ik_llama.cpp with and without
 -rtr. The peers keep their KV cache in fp16, so atoll keeps it in bf16.
+`one_request`: decoding of one request again. That is bound by memory bandwidth, which on a shared machine changes within
+a minute. So atoll runs just before each of ik_llama.cpp's two settings with -rtr, and each side keeps its better run.
 `memory`: the peak of `atoll generate`, with the mapped file, while it fills an int8 KV cache of 4,096 tokens.
 `start`: from the command to the first token of `atoll generate`, on a second start.
 `divergence`: what rounding the activations to int8 costs, against exact arithmetic on the same weights, on --text.
@@ -57,9 +59,9 @@ SHAPES = {
 """Inputs and outputs."""
 
 
-def peer_rates(binary: Path, model: str, settings: str, work: Path) -> dict[str, float]:
+def peer_rates(binary: Path, model: str, settings: str, work: Path, requests: int = 16) -> dict[str, float]:
     # The first line warms it up.
-    flags = f"-c {CACHE_TOKENS} -t {THREADS} -tb {THREADS} -npp {PROMPT} -ntg {NEW} -npl 1,1,16 {settings}"
+    flags = f"-c {CACHE_TOKENS} -t {THREADS} -tb {THREADS} -npp {PROMPT} -ntg {NEW} -npl 1,1,{requests} {settings}"
     command = [binary.resolve(), "-m", Path(model).resolve(), *flags.split()]
     # ik_llama.cpp writes a log where it runs.
     output = subprocess.run(command, cwd=work, capture_output=True, check=True, text=True)
@@ -97,6 +99,25 @@ def speed(args: argparse.Namespace, work: Path) -> None:
             faster = [max(each) for each in zip(*(rates[name, figure] for name in peers), strict=True)]
             rows[-1].append(ratios(rates["atoll", figure], faster))
     print_table(["tokens/s", "atoll", *peers, *(["over the faster peer"] if peers else [])], rows)
+
+
+def one_request(args: argparse.Namespace, work: Path) -> None:
+    ours = []
+    theirs = []
+    with servers() as start:
+        server = start(model=args.model, threads=THREADS, cache_dtype="bfloat16", cache_tokens=CACHE_TOKENS).ready()
+        for _ in range(args.repeats):
+            pairs = []
+            for settings in SETTINGS["ik_llama.cpp"][:2]:
+                ask(server, [(0, noise(PROMPT), 4)])  # A warm-up, as the peer has.
+                (one,) = ask(server, [(0, noise(PROMPT), NEW + 1)])
+                peer = peer_rates(args.ik, args.model, settings, work, requests=1)
+                pairs.append((NEW / (one.times[-1] - one.times[0]), peer[DECODE_ONE]))
+            own_rate, peer_rate = map(max, zip(*pairs, strict=True))
+            ours.append(own_rate)
+            theirs.append(peer_rate)
+    row = [DECODE_ONE, spread(ours, "{:.1f}"), spread(theirs, "{:.1f}"), ratios(ours, theirs)]
+    print_table(["tokens/s", "atoll", "ik_llama.cpp", "speedup"], [row])
 
 
 def generate_command(args: argparse.Namespace, work: Path, prompts: list[str], **flags: object) -> list[str]:
@@ -198,7 +219,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, for `divergence`")
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 2048], help="for `matmuls`")
-    run_parts(parser, speed, memory, start, divergence, matmuls)
+    run_parts(parser, speed, one_request, memory, start, divergence, matmuls)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 //
 // A chunk of a panel is decoded into the L1 cache, and all rows are multiplied by it. A lone row skips that store.
 
-enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 768, LEAST_SHARE_BYTES = 96 << 10 };
+enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 448, LEAST_SHARE_BYTES = 96 << 10 };
 
 // Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
 #define FETCH(address) __builtin_prefetch(address, 0, 3)
