@@ -28,14 +28,14 @@ static void transpose_rows(GradientRoom *room, int64_t g, const Matrix *m, int64
     _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
     _Alignas(64) Group decoded[GROUP_VECTORS][CHUNK_GROUPS][2];
     for (int v = 0; v < GROUP_VECTORS; v++) {
-        load_chunk(raw, m, row + v * LANES, 1, chunk);
+        load_chunk(raw, m, row + v * LANES, chunk, NULL);
         decode_chunk(m->kind, decoded[v][0], raw, end);
     }
     for (int64_t group = first; group < end; group++) {
         _Alignas(64) floats columns[GROUP_SIZE][GROUP_VECTORS], rows[GROUP_SIZE];
         for (int v = 0; v < GROUP_VECTORS; v++) dequantize_group(&columns[0][0] + v, GROUP_VECTORS, decoded[v][group], block_types + m->kind);
         for (int v = 0; v < GROUP_VECTORS; v++) {
-            transpose((words *)rows, (const char *)columns[v * LANES], sizeof columns[0], sizeof columns[0]);
+            transpose((words *)rows, (const char *)columns[v * LANES], sizeof columns[0], sizeof columns[0], NULL);
             int64_t vector = group * GROUP_VECTORS + v;
             round_to_bytes(&room->weights[vector / 2][g][vector % 2], rows);
         }

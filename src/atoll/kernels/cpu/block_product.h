@@ -3,10 +3,7 @@
 //
 // A chunk of a panel is decoded into the L1 cache, and all rows are multiplied by it. A lone row skips that store.
 
-enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 448, LEAST_SHARE_BYTES = 96 << 10 };
-
-// Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
-#define FETCH(address) __builtin_prefetch(address, 0, 3)
+enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, LEAST_SHARE_BYTES = 96 << 10 };
 
 // A chunk of one row of the input. Its `scale` takes the largest value to 127. Each group has a further scale, so that an
 // outlier costs only its own group's precision. That is a power of two, which takes no multiplication: a sum starts from
@@ -154,11 +151,12 @@ static void decode_chunk(int64_t kind, Group *restrict to, const words *restrict
     switch (kind) { BLOCK_TYPES(DECODE_CHUNK) }
 }
 
-// Adds a chunk of one row, times a transposed chunk, to `total`.
-static floats dot_chunk(int64_t kind, floats total, const InputChunk *x, const words *w, unsigned groups) {
+// Adds a chunk of one row, times a transposed chunk, to `total`. Meanwhile it fetches half the chunk's size from `ahead` on.
+static floats dot_chunk(int64_t kind, floats total, const InputChunk *x, const words *w, unsigned groups, const char *ahead) {
     floats totals[1][2] = {{{0}}};
 #define DOT_CHUNK(name, bytes, zero, traits) case name: FOR_GROUPS(g, groups) { \
     Group group; \
+    ahead = fetch_stream(ahead, LANES * bytes / CHUNK_GROUPS / 2); \
     decode_##name(&group, w, g); \
     add_group(1, 1, traits, totals, x, &group, g); } break;
     switch (kind) { BLOCK_TYPES(DOT_CHUNK) }
@@ -167,56 +165,45 @@ static floats dot_chunk(int64_t kind, floats total, const InputChunk *x, const w
 
 INLINE int64_t groups_in(int64_t width, int64_t chunk) { return MIN(CHUNK_GROUPS, parts(width, GROUP_SIZE) - chunk * CHUNK_GROUPS); }
 
-// Transposes a chunk of LANES rows that are `step` apart. Rows that the matrix lacks are zeros, and nothing past its end is read.
-static void load_chunk(words *to, const Matrix *m, int64_t row, int64_t step, int64_t chunk) {
-    int64_t chunk_bytes = block_types[m->kind].chunk_bytes, at = chunk * chunk_bytes, size = MIN(chunk_bytes, m->row_bytes - at);
+INLINE int64_t bytes_in(const Matrix *m, int64_t chunk) {
+    int64_t chunk_bytes = block_types[m->kind].chunk_bytes;
+    return MIN(chunk_bytes, m->row_bytes - chunk * chunk_bytes);
+}
+
+// Transposes a chunk of LANES rows. Rows that the matrix lacks are zeros, and nothing past its end is read.
+static void load_chunk(words *to, const Matrix *m, int64_t row, int64_t chunk, const char *ahead) {
+    int64_t at = chunk * block_types[m->kind].chunk_bytes, size = bytes_in(m, chunk);
     const char *from = m->data + row * m->row_bytes + at;
-    int64_t stride = step * m->row_bytes;
-    if ((row + (LANES - 1) * step) * m->row_bytes + at + padded(size, 16) <= m->outputs * m->row_bytes) {
-        transpose(to, from, stride, size);
+    if ((row + LANES - 1) * m->row_bytes + at + padded(size, 16) <= m->outputs * m->row_bytes) {
+        transpose(to, from, m->row_bytes, size, ahead);
         return;
     }
     char copy[LANES][MAX_CHUNK_BYTES] = {{0}};
-    for (int lane = 0; lane < LANES && row + lane * step < m->outputs; lane++) memcpy(copy[lane], from + lane * stride, size);
-    transpose(to, copy[0], MAX_CHUNK_BYTES, size);
+    for (int lane = 0; lane < LANES && row + lane < m->outputs; lane++) memcpy(copy[lane], from + lane * m->row_bytes, size);
+    transpose(to, copy[0], MAX_CHUNK_BYTES, size, NULL);
 }
 
-// For half of the lanes, `count` places that are `gap` apart.
-INLINE void fetch_lanes(const char *from, int64_t stride, int64_t count, int64_t gap) {
-    NOT_UNROLLED for (; count; count--, from += gap)
-        UNROLLED for (int lane = 0; lane < LANES / 2; lane++) FETCH(from + lane * stride);
-}
-
-// One row times `LANES * count` rows of the matrix. Each lane takes `count` of them in turn, and so reads one long stream.
-static void dot_streams(float *results, const Matrix *m, int64_t first, int64_t count, const InputChunk *x) {
-    int64_t chunks = parts(m->inputs, CHUNK_INPUTS), chunk_bytes = block_types[m->kind].chunk_bytes;
-    int64_t stride = count * m->row_bytes, lines = parts(chunk_bytes, 64), gap = parts(chunk_bytes, lines), half = LANES / 2 * stride;
-    const char *start = m->data + first * m->row_bytes;
+// One row times LANES rows of the matrix. The next rows are fetched in their order in memory, and at an even pace:
+// fetches that come in bursts wait for each other, and leave the memory idle in between.
+static floats dot_rows(const Matrix *m, int64_t row, const InputChunk *x) {
+    const char *ahead = m->data + (row + LANES) * m->row_bytes;
     _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
-    for (int i = 0; i < 2; i++) fetch_lanes(start + i * half, stride, parts(MIN(STREAM_AHEAD_BYTES, stride), 64), 64);
-    for (int64_t row = 0; row < count; row++) {
-        floats total = {0};
-        for (int64_t chunk = 0; chunk < chunks; chunk++) {
-            const char *ahead = start + row * m->row_bytes + chunk * chunk_bytes + STREAM_AHEAD_BYTES;
-            fetch_lanes(ahead, stride, lines, gap);
-            load_chunk(raw, m, first + row, count, chunk);
-            fetch_lanes(ahead + half, stride, lines, gap);
-            total = dot_chunk(m->kind, total, x + chunk, raw, groups_in(m->inputs, chunk));
-        }
-        for (int lane = 0; lane < LANES; lane++) results[lane * count + row] = total[lane];
+    floats total = {0};
+    for (int64_t chunk = 0; chunk < parts(m->inputs, CHUNK_INPUTS); chunk++) {
+        int64_t half = LANES / 2 * bytes_in(m, chunk);
+        load_chunk(raw, m, row, chunk, ahead);
+        total = dot_chunk(m->kind, total, x + chunk, raw, groups_in(m->inputs, chunk), ahead + half);
+        ahead += 2 * half;
     }
+    return total;
 }
 
 static void multiply_one_row(const Product *p, Share panels, const InputChunk *x, const Output *out) {
-    for (int64_t index = panels.first, end = panels.end; index < end;) {
+    for (int64_t index = panels.first; index < panels.end; index++) {
         Panel panel = panel_at(p, index);
-        int64_t count = MIN(MIN(end - index, STREAM_PANELS), parts(panel.matrix->outputs - panel.first, PANEL));
-        // Streams of an odd number of rows start in different sets of the cache.
-        int64_t odd = 2 * count - 1;
-        floats results[STREAM_PANELS][2];
-        dot_streams((float *)results, panel.matrix, panel.first, odd, x);
-        dot_streams((float *)results + odd * LANES, panel.matrix, panel.first + odd * LANES, 1, x);
-        for (int64_t i = 0; i < count; i++, index++, panel.first += PANEL, panel.column += PANEL) store_panel(out, 0, &panel, results[i]);
+        floats results[2];
+        for (int v = 0; v < 2; v++) results[v] = dot_rows(panel.matrix, panel.first + v * LANES, x);
+        store_panel(out, 0, &panel, results);
     }
 }
 
@@ -237,7 +224,7 @@ static void multiply_rows(const Panel *panel, const Panel *after, const InputChu
         const char *ahead = after->data + chunk * share;
         for (int v = 0; v < 2; v++) {
             for (int64_t done = 0; 2 * done < rest; done += 64, ahead += 64) FETCH(ahead);
-            load_chunk(raw, m, panel->first + v * LANES, 1, chunk);
+            load_chunk(raw, m, panel->first + v * LANES, chunk, NULL);
             decode_chunk(m->kind, &weights[0][0] + v, raw, groups);
         }
         FOR_TILES(row, height, rows) {

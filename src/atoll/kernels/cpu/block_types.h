@@ -58,13 +58,26 @@ INLINE void transpose_quads(words *to, const words *rows) {
     to[2] = zip_low_pairs(high01, high23), to[3] = zip_high_pairs(high01, high23);
 }
 
+enum { FAR_AHEAD_BYTES = 8192 };
+
+// Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
+#define FETCH(address) __builtin_prefetch(address, 0, 3)
+
+// Fetches the next bytes of a stream, and gives their end. Those further on go to the L2 cache, which can wait for more at once.
+INLINE const char *fetch_stream(const char *at, int num_bytes) {
+    UNROLLED for (int line = 0; line < num_bytes; line += 64) FETCH(at + line), PREFETCH(at + line + FAR_AHEAD_BYTES);
+    return at + num_bytes;
+}
+
 // From `num_bytes` of each of LANES rows to a vector for each word. It reads each row up to a multiple of 16 bytes.
-static void transpose(words *to, const char *from, int64_t stride, int64_t num_bytes) {
+// Meanwhile it fetches half as many bytes from `ahead` on, unless that is NULL.
+static void transpose(words *to, const char *from, int64_t stride, int64_t num_bytes, const char *ahead) {
     const char *end = from + num_bytes;
     words rows[8];
 #ifdef __AVX512F__
     // Loads of 32 bytes are half as many.
     NOT_UNROLLED for (; from + 16 < end; from += 32, to += 8) {
+        if (ahead) ahead = fetch_stream(ahead, LANES * 16);
 #define HALF(row) _mm256_loadu_si256((const __m256i *)(from + (row) * stride))
         UNROLLED for (int i = 0; i < 8; i++) rows[i] = (words)_mm512_inserti64x4(_mm512_castsi256_si512(HALF(i + i / 4 * 4)), HALF(i + i / 4 * 4 + 4), 1);
         transpose_quads(rows, rows), transpose_quads(rows + 4, rows + 4);
@@ -75,6 +88,7 @@ static void transpose(words *to, const char *from, int64_t stride, int64_t num_b
     }
 #endif
     NOT_UNROLLED for (; from < end; from += 16, to += 4) {
+        if (ahead) ahead = fetch_stream(ahead, LANES * 8);
         UNROLLED for (int i = 0; i < 4; i++) rows[i] = load_quads(from + i * stride, 4 * stride);
         transpose_quads(to, rows);
     }
