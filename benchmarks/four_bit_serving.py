@@ -3,7 +3,7 @@
 `speed`: clients that stream from `atoll serve`, against each peer's llama-batched-bench, which neither samples nor
 serves. Each of a peer's figures is its best over flash attention on and off, and for ik_llama.cpp with and without
 -rtr. The peers keep their KV cache in fp16, so atoll keeps it in bf16.
-`one_request`: decoding of one request again. That is bound by memory bandwidth, which on a shared machine changes within
+`one_request`: decoding of one request again. Memory bandwidth bounds it, and on a shared machine changes within
 a minute. So atoll runs just before each of ik_llama.cpp's two settings with -rtr, and each side keeps its better run.
 `memory`: the peak of `atoll generate`, with the mapped file, while it fills an int8 KV cache of 4,096 tokens.
 `start`: from the command to the first token of `atoll generate`, on a second start.

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-OPTIONAL_PACKAGES = {"atheris", "deepspeed", "matplotlib", "torchft", "trl"}
+OPTIONAL_PACKAGES = {"atheris", "bitsandbytes", "deepspeed", "matplotlib", "torchft", "trl"}
 IMPORT_ALL = f"""
 import importlib, sys, traceback
 
