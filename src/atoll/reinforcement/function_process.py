@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import faulthandler
-import importlib.util
 import inspect
 import json
 import logging
@@ -11,15 +10,21 @@ import os
 import pickle
 import re
 import sys
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from atoll.core import python_objects
+from atoll.core.errors import UserError
 from atoll.core.output import send_output_to_stderr
+from atoll.core.user_functions import (
+    FunctionRefused,
+    check_parameters,
+    describe_call_failure,
+    get_function,
+    import_file,
+    public_functions,
+)
 
 _MAX_REWARD = 1e30
 _MAX_RESULT_CHARS = 1 << 16
@@ -28,53 +33,26 @@ _MATH_VERIFY_S = None if sys.platform == "win32" else 5
 """On Windows, math-verify's own timeout makes it find every answer wrong. The parent's timeout still holds there."""
 _RUNNER = asyncio.Runner()
 """One loop for all calls, since a client's connections belong to the loop that opened them."""
-
-
-class FunctionRefused(Exception):
-    """Its message is a clause that needs no traceback."""
-
-
-@cache
-def _module(path: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"atoll_user_{Path(path).stem}", path)
-    assert spec and spec.loader
-    sys.path.insert(0, str(Path(path).parent))  # As Python does for a script.
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = module
-    spec.loader.exec_module(module)
-    return module
-
-
-def _public_functions(path: str) -> list[str]:
-    module = _module(path)
-    own = (
-        name for name, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == module.__name__
-    )
-    return [name for name in own if not name.startswith("_")]
-
-
-def _function(path: str, name: str) -> Callable[..., Any]:
-    function = getattr(_module(path), name, None)
-    if not callable(function):
-        raise FunctionRefused(f"has no function {name!r}. It has: {', '.join(_public_functions(path)) or 'none'}")
-    return function
+_function = cache(get_function)
+"""A file that is edited during a run is not imported again by a process that has it."""
 
 
 def _awaited(result: Any) -> Any:
     return _RUNNER.run(result) if inspect.iscoroutine(result) else result
 
 
-def load(paths: list[str]) -> None:
-    for path in paths:
-        _module(path)
+def load(sources: list[str], objects: dict[str, Any]) -> None:
+    python_objects.receive(objects)
+    for name in objects:
+        with suppress(UserError):  # It may be a metric's, which is never called here.
+            python_objects.get(name)
+    for source in sources:
+        if source != python_objects.SOURCE:
+            import_file(source)
 
 
 def check_reward(path: str, name: str) -> None:
-    function = _function(path, name)
-    try:
-        inspect.signature(function).bind("", {})
-    except TypeError:
-        raise FunctionRefused(f"must define it as {name}(completion, row)") from None
+    check_parameters(_function(path, name), name, "completion", "row")
 
 
 def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
@@ -107,7 +85,7 @@ def _extraction_config(latex: str) -> Any:
 def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:
     from pydantic import TypeAdapter
 
-    functions: dict[str, Any] = {name: _function(path, name) for name in names or _public_functions(path)}
+    functions: dict[str, Any] = {name: _function(path, name) for name in names or public_functions(path)}
     if not functions:
         raise FunctionRefused("has no public function")
     return [
@@ -130,14 +108,6 @@ def tool(path: str, name: str, arguments: dict[str, Any]) -> str:
     return text[:_MAX_RESULT_CHARS]
 
 
-def _describe_failure(error: BaseException) -> str:
-    if isinstance(error, FunctionRefused):
-        return str(error)
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == Path(sys.path[0])]
-    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"raised {type(error).__name__}: {str(error)[:500]}{where}"
-
-
 def main() -> None:
     with os.fdopen(os.dup(0), "rb") as calls, os.fdopen(os.dup(1), "w") as replies, open(os.devnull, "r+") as devnull:  # noqa: PTH123
         os.dup2(devnull.fileno(), 0)
@@ -149,7 +119,7 @@ def main() -> None:
             try:
                 reply = {"result": globals()[operation](*arguments)}
             except BaseException as error:
-                reply = {"error": _describe_failure(error)}
+                reply = {"error": describe_call_failure(error)}
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(reply), file=replies, flush=True)
 

@@ -10,12 +10,12 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
 import psutil
 
+from atoll.core import python_objects
 from atoll.core.errors import AtollError, UserError
 from atoll.runtime.child_program import OWN_SESSION
 
@@ -30,19 +30,6 @@ class CallFailed(AtollError):
     """The message is a clause, of which the function is the subject."""
 
 
-def parse_functions(spec: str, flag: str) -> tuple[str, list[str]]:
-    """The file and the names of FILE.py:NAME,NAME."""
-    if spec.endswith(".py"):
-        file = spec
-        names = ""
-    else:
-        file, _, names = spec.rpartition(":")
-    path = Path(os.path.expanduser(file))  # noqa: PTH111
-    if not (file.endswith(".py") and path.is_file()):
-        raise UserError(f"{flag} {spec}: there is no Python file {file or spec!r}. Write it as FILE.py:FUNCTION.")
-    return str(path.resolve()), [name.strip() for name in names.split(",") if name.strip()]
-
-
 class FunctionPool:
     """The processes that run a user's functions, and the thread on which a trainer's coroutines run."""
 
@@ -51,6 +38,7 @@ class FunctionPool:
         self._timeout_s = timeout_s
         self._max_processes = max_processes
         self._paths: list[str] = []
+        self._objects = python_objects.for_child()
         self._processes: set[Process] = set()
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
         self._acquire_lock = asyncio.Lock()
@@ -67,7 +55,8 @@ class FunctionPool:
         try:
             result = self.submit(self.call(operation, path, *arguments, timeout_s=_LOAD_TIMEOUT_S)).result()
         except CallFailed as error:
-            raise UserError(f"{path} {error}.") from None
+            subject = "The Python function" if path == python_objects.SOURCE else path
+            raise UserError(f"{subject} {error}.") from None
         self._paths.append(path)
         return result
 
@@ -108,7 +97,7 @@ class FunctionPool:
         )
         self._processes.add(process)
         try:
-            await self._request(process, "load", [self._paths], _LOAD_TIMEOUT_S)
+            await self._request(process, "load", [self._paths, self._objects], _LOAD_TIMEOUT_S)
         except CallFailed:
             await self._kill(process)
             raise

@@ -17,6 +17,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import free_memory, num_accelerators, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_model import SERVING_MEMORY_SHARE
+from atoll.core.user_functions import absolute
 from atoll.models.adapters.limits import obstacle_to_merging_each_step, obstacle_to_unmerged_rollouts
 from atoll.models.loading import source
 from atoll.models.loading.block_types import stored_block_types
@@ -230,4 +231,4 @@ def _default_lr(job: Job) -> float:
 
 def _absolute(functions: str | None) -> str | None:
     """So that a run's config means the same from any folder."""
-    return str(Path(functions).expanduser().absolute()) if functions and ".py" in functions else functions
+    return functions and absolute(functions)

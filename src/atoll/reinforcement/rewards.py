@@ -3,9 +3,10 @@
 from fractions import Fraction
 
 from atoll.core.errors import UserError
+from atoll.core.user_functions import names_function, parse_function
 from atoll.core.values import as_text, is_blank
 from atoll.reinforcement.final_answers import FinalAnswer, as_latex, final_answer, gold_answer
-from atoll.reinforcement.functions import FunctionPool, parse_functions
+from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.prompts import DataRow
 
 _ANSWER_COLUMNS = ("answer", "solution", "target", "output", "response", "completion")
@@ -26,12 +27,9 @@ class Reward:
         self._functions = functions
         if self.is_built_in:
             return
-        if ".py" not in spec:
+        if not names_function(spec):
             raise UserError(f"--reward {spec} must be FILE.py:FUNCTION, {' or '.join(_BUILT_IN)}.")
-        self._path, names = parse_functions(spec, "--reward")
-        if len(names) != 1:
-            raise UserError(f"--reward {spec} must name one function, as in {spec.partition('.py')[0]}.py:score.")
-        self._name = names[0]
+        self._path, self._name = parse_function(spec, "--reward")
         functions.load("check_reward", self._path, self._name)
 
     @property

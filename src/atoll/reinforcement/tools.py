@@ -10,7 +10,8 @@ from atoll.chat.replies.reply import ToolCall
 from atoll.chat.template import MARK
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
-from atoll.reinforcement.functions import CallFailed, FunctionPool, parse_functions
+from atoll.core.user_functions import parse_functions
+from atoll.reinforcement.functions import CallFailed, FunctionPool
 from atoll.serving.model_info import ModelInfo
 
 _MAX_CALLS = 8

@@ -11,6 +11,8 @@ from atoll.core.output import send_output_to_stderr
 
 Message = dict[str, Any]
 
+_READ_BYTES = 1 << 16
+
 
 class ParentPipe:
     """Takes over standard input and output, and reads the start message. Open it before any slow import.
@@ -72,10 +74,21 @@ def write_message(descriptor: int, message: Message) -> None:
 
 def read_messages(pipe: IO[bytes]) -> Iterator[Message]:
     """Other lines are skipped: a library may print as it is imported, and a kill may cut the last line short."""
-    for line in pipe:
+    for line in _lines(pipe):
         try:
             message = json.loads(line)
         except ValueError:
             continue
         if isinstance(message, dict):
             yield message
+
+
+def _lines(pipe: IO[bytes]) -> Iterator[bytes]:
+    """`pipe` is unbuffered, so its own lines would take a system call for each byte of a pickled closure."""
+    unfinished = bytearray()
+    while chunk := pipe.read(_READ_BYTES):
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield bytes(unfinished) + end
+            unfinished.clear()
+        unfinished += rest

@@ -7,6 +7,7 @@ import threading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from atoll.core import python_objects
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
 from atoll.runtime.parent_pipe import Message, ParentPipe
@@ -31,6 +32,7 @@ class _ParentLauncher(Launcher):
         start_message = self.pipe.start_message
         self.module = start_message["module"]
         self.options = start_message["options"]
+        python_objects.receive(start_message["objects"])
         self.index = start_message["index"]
         self.restarted = start_message["restarted"]
         self.machine = start_message["machine"]

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from atoll.config.train import TrainConfig
+from atoll.core import python_objects
 from atoll.core.errors import AtollError, Stopped, UserError
 from atoll.runtime.oom import FOR_MEMORY, require_memory_for
 from atoll.runtime.parent_pipe import Message, decode_error
@@ -57,6 +58,7 @@ class _LocalRun:
 
     def __init__(self, config: TrainConfig, program: IslandProgram) -> None:
         self._program = program
+        self._objects = python_objects.for_child()
         self._launcher = Launcher()
         # Ctrl-C must reach this process alone, which stops all islands at the same step.
         self._supervisor = Supervisor[int](new_session=True, frozen_timeout_s=10 * config.failure_timeout)
@@ -104,6 +106,7 @@ class _LocalRun:
         start_message = {
             "module": self._program.module,
             "options": self._program.options,
+            "objects": self._objects,
             "index": index,
             "restarted": self._has_trained,
             "machine": self._launcher.machine,

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from atoll.config.layout import Degrees
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
-from atoll.core import imports
+from atoll.core import imports, python_objects
 from atoll.core.device import free_memory, make_current, num_accelerators, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
 from atoll.core.output import best_effort
@@ -116,7 +116,9 @@ class _ChildRanks:
             if _can_fork():
                 self._supervisor.fork(rank, partial(_run_rank, config, **arguments))
             else:
-                self._supervisor.start(rank, __name__, {"config": asdict(config), "arguments": arguments})
+                objects = python_objects.for_child(config.objective)
+                start_message = {"config": asdict(config), "objects": objects, "arguments": arguments}
+                self._supervisor.start(rank, __name__, start_message)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def form_groups(self, store: dist.Store, device: torch.device, form: Callable[[], Any]) -> Any:
@@ -189,6 +191,7 @@ def _run_rank(config: TrainConfig, island_index: int, rank: int, store_path: str
 
 def main() -> None:
     start_message = ParentPipe().start_message
+    python_objects.receive(start_message["objects"])
     _run_rank(make(TrainConfig, start_message["config"]), **start_message["arguments"])
 
 
