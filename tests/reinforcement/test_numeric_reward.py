@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll import UserError
-from atoll.reinforcement.final_answers import as_latex, final_answer, gold_answer
 from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.rewards import Reward
+from atoll.scoring.final_answers import as_latex, final_answer, gold_answer
 
 
 @pytest.fixture(scope="module")

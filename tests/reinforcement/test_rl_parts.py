@@ -16,9 +16,9 @@ from atoll.chat.messages import Chat
 from atoll.config.serve import EngineConfig
 from atoll.models.packing import pack
 from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
-from atoll.reinforcement.final_answers import final_answer
-from atoll.reinforcement.rewards import Reward, final_text
+from atoll.reinforcement.rewards import Reward
 from atoll.reinforcement.tools import ToolFormat
+from atoll.scoring.final_answers import final_answer, final_text
 from atoll.serving.messages import Request, SamplingParams, WeightChange
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits

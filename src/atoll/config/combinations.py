@@ -150,7 +150,18 @@ QUANTIZATION = (
 )
 """Checked by the process that quantizes, in every verb."""
 
+METRICS = (
+    Refusal(
+        given("metric_tokens"),
+        "It limits the completions that a metric scores.",
+        "Add --metric, or leave it out.",
+        needs=(given("metric"), _JOIN),
+    ),
+)
+"""Checked in `eval` too."""
+
 TRAINING = (
+    *METRICS,
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
     Refusal(given("train_embeddings"), "Full fine-tuning trains the embeddings anyway.", _LEAVE_OUT, needs=(LORA,)),
     Refusal(given("advertise"), "The first island is reached at its --listen address.", _LEAVE_OUT, needs=(_JOIN,)),

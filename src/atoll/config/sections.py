@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from atoll.config.metrics import Metrics
 from atoll.config.options import (
     Count,
     Day,
@@ -346,9 +347,24 @@ class EvaluationOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MetricOptions:
+    title: ClassVar[str] = "Evaluation"
+
+    metric: FleetWide[Metrics | None] = None
+    """One or several metrics that score greedy completions of the validation prompts: exact, numeric, chrf or
+    FILE.py:FUNCTION. Higher is better, and the first decides the best checkpoint."""
+    metric_tokens: FleetWide[Annotated[int, Field(gt=0, le=2**24)] | None] = None
+    """Maximum number of new tokens in a completion that --metric scores. By default twice the longest reference
+    response, and at least 64, or 512 with numeric."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SampleOptions(EvaluationOptions):
+    patience: FleetWide[Count | None] = None
+    """Early stopping: stop after this many evaluations with no gain in the first --metric, or else in the validation
+    loss, and export the best checkpoint. --eval-every is then at most a tenth of the steps by default."""
     sample: str | None = None
-    """Prompt whose completion by the trained model is printed at the end."""
+    """Prompt whose completions by the starting and the trained model are printed at the end."""
 
 
 @dataclass(frozen=True, kw_only=True)

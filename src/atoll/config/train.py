@@ -23,6 +23,7 @@ from atoll.core.urls import refuse_mistyped, refuse_secret
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class EvalConfig(
     sections.OutputOptions,
+    sections.MetricOptions,
     sections.MemoryOptions,
     sections.KernelOptions,
     sections.MicroBatchOptions,

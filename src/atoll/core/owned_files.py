@@ -28,6 +28,7 @@ RUN_ENTRIES = (
     "timings",
     "report.html",
     "samples.jsonl",
+    "completions",
     "fleet.json",
 )
 """What a run may write over in its folder."""

@@ -5,19 +5,14 @@ from fractions import Fraction
 from atoll.core.errors import UserError
 from atoll.core.user_functions import names_function, parse_function
 from atoll.core.values import as_text, is_blank
-from atoll.reinforcement.final_answers import FinalAnswer, as_latex, final_answer, gold_answer
 from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.prompts import DataRow
+from atoll.scoring.final_answers import FinalAnswer, as_latex, final_answer, final_text, gold_answer
 
 _ANSWER_COLUMNS = ("answer", "solution", "target", "output", "response", "completion")
 _BUILT_IN = ("exact", "numeric")
 _MATH_TIMEOUT_S = 60.0
 """math-verify gives up by itself long before. This allows for importing it on a busy machine."""
-
-
-def final_text(text: str) -> str:
-    """What follows GSM8K's mark, if there is one."""
-    return " ".join(text.rpartition("####")[2].split())
 
 
 class Reward:

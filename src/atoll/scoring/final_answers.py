@@ -58,18 +58,23 @@ def final_answer(text: str, is_expression_wanted: bool = False) -> FinalAnswer |
     return _as_value(text) if number is None and is_boxed else number
 
 
-def gold_answer(text: str) -> FinalAnswer:
+def final_text(text: str) -> str:
+    """What follows GSM8K's mark, if there is one."""
+    return " ".join(text.rpartition("####")[2].split())
+
+
+def gold_answer(text: str, flag: str = "--reward") -> FinalAnswer:
     """A row's own answer. It raises `UserError` for one that could be misread."""
     mark, marked = _after_last_mark(text)
     answer = final_answer(text, is_expression_wanted=True)
     is_bare = isinstance(answer, str) and not mark.endswith("{")
     if answer is None or (is_bare and not re.search(r"[0-9π\\]| [-+] |^-?i$", marked)):
-        raise UserError(f"--reward numeric finds no number or expression in the answer {text[-80:]!r}.")
+        raise UserError(f"{flag} numeric finds no number or expression in the answer {text[-80:]!r}.")
     is_numbers_only = is_bare and not re.search(r"[^\W\d_]", str(answer))
     is_ambiguous = is_numbers_only and not _SEVERAL_NUMBERS.fullmatch(str(answer))
     if is_ambiguous or marked.lstrip().startswith("#"):
         raise UserError(
-            f"--reward numeric cannot be sure of the answer {text[-80:]!r}. "
+            f"{flag} numeric cannot be sure of the answer {text[-80:]!r}. "
             "Write a number as in -1250.5, a list as in 12, 5, and anything else in \\boxed{}."
         )
     return answer

@@ -1,0 +1,1 @@
+"""Scoring completions against reference responses: the metrics, their confidence intervals, and what a run keeps."""
