@@ -21,7 +21,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank
-from atoll.data.corpus import MANIFEST_FILE, VERSION, Corpus
+from atoll.data.corpus import MANIFEST_FILE, VERSIONS, Corpus
 from atoll.data.encoder import SampleEncoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.schemas import ColumnMapping
@@ -135,7 +135,7 @@ class _CorpusBuilder:
         tokenizer = self._tokenizer
         options = self._options
         inputs = [
-            [VERSION, _RULES_VERSION],
+            [VERSIONS["samples"], _RULES_VERSION],
             [[(part.content_id, part.split_spec) for part in self._parts], self._purpose, self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
             [
@@ -169,7 +169,7 @@ class _CorpusBuilder:
         notes.count(f"Samples longer than {seq_len:,} tokens that are cut", encoder.num_cut)
         notes.count(f"Samples longer than {seq_len:,} tokens that are dropped", encoder.num_dropped)
         notes.count("Samples left out because they have no loss token", encoder.num_without_loss)
-        if not writer.num_samples:
+        if not writer.num_rows:
             raise UserError(f"{self._source} has no loss token. {self._explain_no_loss_tokens(encoder)}")
         format = "+".join(sorted(self._formats))
         writer.finish(format, encoder.num_cut, encoder.num_dropped, encoder.num_without_loss, notes.sentences())

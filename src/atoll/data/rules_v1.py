@@ -49,7 +49,7 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, options: ReadOptions,
                 else:
                     encoder.add_chat(*template().render_with_answers(content))
         encoder.flush()
-        if not writer.num_samples:
+        if not writer.num_rows:
             return ""
         writer.finish(format="", num_cut=0, num_dropped=0, num_without_loss=0, notes=[])
         return fingerprint_of(folder)

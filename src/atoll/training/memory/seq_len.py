@@ -1,15 +1,11 @@
 """Keeps the default `--seq-len`, which grows with the longest conversation, within the machine's memory."""
 
-import copy
 import dataclasses
-
-import numpy as np
 
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.core.errors import UserError
-from atoll.data.corpus import Corpus
 from atoll.training.job import USUAL_SEQ_LEN, Job, prepare_job
 from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_bytes_per_process
 
@@ -31,11 +27,11 @@ def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
 
 
 def _fits(job: Job, seq_len: int) -> bool:
-    eval_corpus = job.eval_corpus and _with_truncated_lengths(job.eval_corpus, seq_len)
+    eval_corpus = job.eval_corpus and job.eval_corpus.with_truncated_lengths(seq_len)
     # A sampled holdout would read samples of the truncated corpus, and which are held out does not matter here.
     config = dataclasses.replace(job.config, holdout_split=job.config.holdout_split and "last")
     job = dataclasses.replace(
-        job, config=config, corpus=_with_truncated_lengths(job.corpus, seq_len), eval_corpus=eval_corpus
+        job, config=config, corpus=job.corpus.with_truncated_lengths(seq_len), eval_corpus=eval_corpus
     )
     device = pick_device(job.config.device)
     try:
@@ -44,10 +40,3 @@ def _fits(job: Job, seq_len: int) -> bool:
         return fit_shards(job, empty_model_of(job), device, free_bytes_per_process(job.config, device)).fits
     except UserError:  # A refusal for another cause comes again when the model is built.
         return False
-
-
-def _with_truncated_lengths(corpus: Corpus, seq_len: int) -> Corpus:
-    """A copy whose samples are not truncated, and must not be read."""
-    cut = copy.copy(corpus)
-    cut.lengths = np.minimum(corpus.lengths, seq_len)
-    return cut
