@@ -55,7 +55,7 @@ class Fuse:
         if forward is not None:
             module.forward = forward
         elif isinstance(getattr(module, "base_layer", None), nn.Linear | nn.Embedding):
-            # Other adapters than plain LoRA run peft's own code, which also reads their weights directly.
+            # Other adapters than LoRA and DoRA run peft's own code, which also reads their weights directly.
             use_quantized_kernels(module, self.backend)
             return
         for child in module.children():
@@ -142,6 +142,8 @@ def _attention_forward(module: Any, backend: Backend, pair: MakeProjections) -> 
     if hasattr(module, "q_norm") and not _has_same_forward(type(module.q_norm), LlamaRMSNorm):
         return None
     qkv, out = pair(module, layers, module.o_proj, backend)
+    qkv.narrow_frozen_weights()
+    out.narrow_frozen_weights()
     heads = [width // module.head_dim for width in qkv.widths]
     share = getattr(module, "atoll_heads", None)
 
@@ -172,6 +174,8 @@ def _mlp_forward(module: Any, backend: Backend, pair: MakeProjections) -> Forwar
     if not (can_fuse_linears([module.gate_proj, module.up_proj]) and can_fuse_linears([module.down_proj])):
         return None
     gate_up, down = pair(module, [module.gate_proj, module.up_proj], module.down_proj, backend)
+    gate_up.narrow_frozen_weights()
+    down.narrow_frozen_weights()
 
     def forward(x: Tensor) -> Tensor:
         return down.gated(gate_up(x)).view(*x.shape[:-1], -1)

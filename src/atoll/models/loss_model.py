@@ -84,29 +84,30 @@ class LossModel:
         factor: float | None = None,
         on_complete: Callable[[Tensor], None] | None = None,
         token_loss: TokenLoss | None = None,
+        lora_dropout_seed: int | None = None,
     ) -> Tensor:
         """The loss summed over the targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
 
         Samples come one at a time unless `packed`. `on_complete` is called with each parameter whose gradient is
         complete without autograd's knowledge.
         """
-        packing = self._pack(samples, factor is not None)
+        packing = self._pack(samples, factor is not None, lora_dropout_seed)
         self.num_tokens = len(packing.ids)
         # A block that runs again in backward needs the packing too, which another thread would not have.
         with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
             return self._loss(packing, factor, on_complete, token_loss or TokenLoss())
 
     @torch.no_grad()
-    def forward_blocks(self, samples: Sequence[MaskedSample]) -> None:
+    def forward_blocks(self, samples: Sequence[MaskedSample], lora_dropout_seed: int | None = None) -> None:
         """The blocks' forward pass as in training, for the sake of their hooks."""
-        self._run(self.model.base_model, self._pack(samples, is_training=True))
+        self._run(self.model.base_model, self._pack(samples, True, lora_dropout_seed))
 
-    def _pack(self, samples: Sequence[MaskedSample], is_training: bool) -> Packing:
+    def _pack(self, samples: Sequence[MaskedSample], is_training: bool, lora_dropout_seed: int | None) -> Packing:
         assert self.packed or len(samples) == 1
         uses_dropout = self.random and is_training
         if self.model.training != uses_dropout:
             self.model.train(uses_dropout)
-        return pack(samples, self.device)
+        return pack(samples, self.device, lora_dropout_seed=lora_dropout_seed)
 
     def _loss(
         self,

@@ -15,6 +15,7 @@ from atoll.kernels.base import Backend
 from atoll.kernels.quantized.block_types import BlockType
 from atoll.kernels.quantized.tensor import dequantized
 from atoll.kernels.select import select_backend
+from atoll.models.adapters.dora import initial_magnitudes
 from atoll.models.adapters.limits import obstacle_to_offloading
 from atoll.models.adapters.starting_point import starting_adapter
 from atoll.models.adapters.token_rows import row_sources
@@ -72,6 +73,8 @@ class WeightSource:
         with open_weights(self.folder, scratch, self.seed, self.trusted) as stock:
             continued = starting_adapter(self.folder) if self.lora else {}
             own = {**adapters, **continued}
+            if self.lora and self.lora.dora:
+                own |= initial_magnitudes(model, stock.__getitem__)
             for name, (matrix, ids) in row_sources(model).items():
                 own[name] = dequantized(stock[stock_name(matrix)][ids], torch.float32)
                 if name in continued:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from atoll.core.device import upload
 from atoll.kernels.base import PackedSequences
+from atoll.models.dropout import token_keys
 
 MaskedSample = tuple[np.ndarray, np.ndarray]
 """A sample: its token ids, and its loss mask."""
@@ -45,6 +46,8 @@ class Packing:
     """As `counts`, unless all are 1."""
     target_indices: Tensor | None = None
     """If `targets` are only some of the samples' targets, or in another order: the index of each among all."""
+    lora_dropout_keys: Tensor | None = None
+    """For each of `ids`, if the adapters' dropout acts in this pass."""
 
     @cached_property
     def sequences(self) -> PackedSequences:
@@ -90,7 +93,9 @@ def upload_indices(array: np.ndarray, device: torch.device) -> Tensor:
     return upload(torch.from_numpy(array.astype(np.int64)), device)
 
 
-def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int = 0) -> Packing:
+def pack(
+    samples: Sequence[MaskedSample], device: torch.device, min_length: int = 0, lora_dropout_seed: int | None = None
+) -> Packing:
     """Pack samples that each have a target, each up to its `run_length`, and padded to `min_length`.
 
     Tokens that open a sample and the one before it, such as a prompt, have the same activations, and are packed once.
@@ -106,11 +111,24 @@ def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int 
     predictors = np.concatenate([start + indices for start, indices in zip(starts, own_predictors, strict=True)])
     targets = np.concatenate([each[indices + 1] for each, indices in zip(sequences, own_predictors, strict=True)])
     is_real = positions < np.repeat(real_lengths, lengths)
+    by_sample = np.split(ids, starts[1:])
 
-    prefix_lengths = [0, *starmap(shared_length, pairwise(np.split(ids, starts[1:])))]
+    def dropout_keys(kept: np.ndarray | slice) -> Tensor | None:
+        if lora_dropout_seed is None:
+            return None
+        return tensor(np.concatenate([token_keys(each, lora_dropout_seed) for each in by_sample])[kept])
+
+    prefix_lengths = [0, *starmap(shared_length, pairwise(by_sample))]
     if sum(prefix_lengths) < _MIN_SAVING * len(ids):
-        copies = None if is_real.all() else tensor(is_real).float()
-        return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths, copies=copies)
+        return Packing(
+            ids=tensor(ids),
+            positions=tensor(positions),
+            predictors=tensor(predictors),
+            targets=tensor(targets),
+            lengths=lengths,
+            copies=None if is_real.all() else tensor(is_real).float(),
+            lora_dropout_keys=dropout_keys(slice(None)),
+        )
 
     is_kept = positions >= np.repeat(prefix_lengths, lengths)
     spread = np.cumsum(is_kept) - 1
@@ -125,6 +143,7 @@ def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int 
         spread=tensor(spread),
         collect=tensor(np.flatnonzero(is_kept)),
         copies=tensor(np.bincount(spread, is_real)).float(),
+        lora_dropout_keys=dropout_keys(is_kept),
     )
 
 

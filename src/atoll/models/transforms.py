@@ -13,9 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.kernels.quantized.tensor import quantized_parameters, set_data
+from atoll.models.adapters.dora import Dora, initial_magnitudes
+from atoll.models.adapters.lora_dropout import KeyedDropout
 from atoll.models.adapters.peft_imports import without_bitsandbytes
-from atoll.models.adapters.peft_settings import config_to_continue, dropout_keys, rank_of
+from atoll.models.adapters.peft_settings import config_to_continue, dropout_keys, is_lora, rank_of
 from atoll.models.adapters.starting_point import StartingPoint
+from atoll.models.adapters.targets import find_targets
 from atoll.models.adapters.token_rows import add_token_rows, end_paths
 
 ADAPTER = "default"
@@ -30,22 +33,31 @@ class Transform(Protocol):
 
 @dataclass(frozen=True)
 class AddLora:
-    """peft's adapters on every linear layer but the head, or those of an adapter to continue. All else is frozen."""
+    """peft's adapters on the linear layers that `targets` names, or those of an adapter to continue. All else is frozen."""
 
     rank: int
     alpha: float | None = None
     train_embeddings: bool = False
     seed: int = 0
     continued: dict[str, Any] | None = None
-    """The settings of an existing adapter, which replace the fields above. Its values are loaded separately."""
+    """The settings of an existing adapter, which replace those of a new one. Its values are loaded separately."""
     embedding_ids: tuple[int, ...] = ()
     head_ids: tuple[int, ...] = ()
     """The tokens whose rows are trained too."""
+    targets: str | None = None
+    """As `--lora-targets` takes them. By default, every linear layer but the head."""
+    dropout: float = 0.0
+    """LoRA's, also of an adapter to continue."""
+    rslora: bool = False
+    dora: bool = False
 
     @classmethod
-    def continuing(cls, start: StartingPoint, with_dropout: bool = False) -> "AddLora":
+    def continuing(cls, start: StartingPoint, with_dropout: bool = False, dropout: float | None = None) -> "AddLora":
+        """`dropout` replaces the adapter's own `lora_dropout`."""
         assert start.adapter is not None
-        settings = start.adapter if with_dropout else start.adapter | dict.fromkeys(dropout_keys(start.adapter), 0.0)
+        settings = start.adapter if dropout is None else start.adapter | {"lora_dropout": dropout}
+        if not with_dropout:
+            settings = settings | dict.fromkeys(dropout_keys(settings), 0.0)
         alpha = settings.get("lora_alpha")
         return cls(
             rank=rank_of(settings),
@@ -53,6 +65,7 @@ class AddLora:
             continued=settings,
             embedding_ids=tuple(start.embedding_ids),
             head_ids=tuple(start.head_ids),
+            dropout=(settings.get("lora_dropout") or 0.0) if is_lora(settings) else 0.0,
         )
 
     def with_tokens(self, ids: Sequence[int]) -> "AddLora":
@@ -62,10 +75,18 @@ class AddLora:
 
     @property
     def has_dropout(self) -> bool:
-        return bool(dropout_keys(self.continued or {}))
+        """Whether it is of another kind than LoRA, and has dropout that peft draws."""
+        return bool(dropout_keys(self.continued or {})) and not self.dropout
 
     def __call__(self, model: nn.Module) -> nn.Module:
         adapted = self._wrap(model, {}).get_base_model()
+        for name, layer in list(adapted.named_modules()):
+            _use_own_dropout_and_dora(name, layer)
+        if self.dora and not any(parameter.is_meta for parameter in adapted.parameters()):
+            # peft rounds them to the type of the frozen weights.
+            weights = {stock_name(name): parameter for name, parameter in adapted.named_parameters()}
+            for name, values in initial_magnitudes(adapted, weights.__getitem__).items():
+                adapted.get_parameter(name).data = values
         if self.embedding_ids or self.head_ids:
             add_token_rows(adapted, self.embedding_ids, self.head_ids)
         return adapted
@@ -92,6 +113,12 @@ class AddLora:
                 raise UserError(f"peft cannot set up this adapter for training: {error}") from error
             if not isinstance(error, ValueError):
                 raise
+            if "ParamWrapper" in str(error) and (self.dropout or self.dora):
+                option = "--dora" if self.dora else "--lora-dropout"
+                raise UserError(
+                    f"peft has no {option} for experts that are stacked in one tensor, as this model's are. "
+                    f"Give --lora-targets attention, or leave out {option}."
+                ) from error
             raise UserError(f"peft cannot add adapters to this model: {error} Train it without --lora.") from error
         for parameter in quantized_parameters(wrapped):
             if parameter.requires_grad:  # peft has copied it to train it, as it does the embedding.
@@ -103,11 +130,15 @@ class AddLora:
 
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         names = [name for name, module in model.named_modules() if module in ends]
+        alpha = self.alpha or 2 * self.rank
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=self.rank,
-            lora_alpha=self.alpha or 2 * self.rank,
-            target_modules=_linear_names(model),
+            lora_alpha=alpha,
+            lora_dropout=self.dropout,
+            use_rslora=self.rslora,
+            use_dora=self.dora,
+            **find_targets(model, self.targets).peft_settings(self.rank, alpha),
             fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
             modules_to_save=[name.rpartition(".")[2] for name in names] if self.train_embeddings else None,
             ensure_weight_tying=self.train_embeddings and ends[0].weight is ends[1].weight,
@@ -128,11 +159,19 @@ def stock_name(name: str) -> str:
     return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})\b", "", name)
 
 
-def _linear_names(model: Any) -> str | list[str]:
-    if "mamba" not in model.config.model_type:
-        return "all-linear"
-    # These models read their other layers' weights directly, which would bypass an adapter.
-    return ["in_proj"]
+def _use_own_dropout_and_dora(name: str, layer: Any) -> None:
+    """peft's dropout would depend on the micro-batch, and its DoRA expands the whole weight in every pass."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or layer.lora_bias.get(ADAPTER):
+        return
+    is_dora = type(layer.lora_variant.get(ADAPTER)).__name__ == "DoraLinearVariant"
+    if layer.lora_variant and not is_dora:
+        return
+    if isinstance(layer.lora_dropout[ADAPTER], nn.Dropout):
+        layer.lora_dropout[ADAPTER] = KeyedDropout(layer.lora_dropout[ADAPTER].p, name)
+    if is_dora:
+        layer.atoll_dora = Dora(layer, ADAPTER)
+        layer.forward = layer.atoll_dora.forward
 
 
 @dataclass(frozen=True)

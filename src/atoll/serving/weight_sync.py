@@ -12,6 +12,7 @@ from atoll.core.files import cache_dir
 from atoll.core.flat_index import FlatIndex
 from atoll.kernels.base import Backend
 from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.models.adapters.dora import initial_magnitudes
 from atoll.models.adapters.token_rows import row_sources
 from atoll.models.experts import lora_factors
 from atoll.models.loading.weights import fill_placeholders
@@ -45,6 +46,7 @@ class TrainedWeights:
         self._spare_bytes = 0
         self._adapted_layers: dict[str, Any] = {}
         self._token_rows: dict[str, tuple[str, list[int]]] = {}
+        self._magnitudes: dict[str, Tensor] = {}
         if follow.lora:
             # peft knows how each kind of layer turns its adapter into a change of weights.
             model = follow.lora(make_skeleton())
@@ -52,6 +54,7 @@ class TrainedWeights:
             self._adapted_layers = {
                 path: layer for path, layer in model.named_modules() if "base_layer" in layer._modules
             }
+            self._magnitudes = initial_magnitudes(model, base_weights.__getitem__)
             self._token_rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
 
     def merge_on(self, backend: Backend, resident: Mapping[str, Tensor], spare_bytes: int) -> None:
@@ -65,11 +68,14 @@ class TrainedWeights:
         self._spare_bytes = spare_bytes
 
     def initial_flat(self) -> Tensor:
-        """What the first changes are added to. Adapters start from nothing."""
+        """What the first changes are added to. Adapters start from no change to the base weights."""
         size = self._layout.size
         flat = mapped.scratch(size, torch.float32, cache_dir("scratch")) if self.on_disk else torch.zeros(size)
         for name, view in self._fully_trained(flat):
             mapped.copy(view, self._base_weights[name])
+        views = self._layout.views(flat)
+        for name, magnitude in self._magnitudes.items():
+            mapped.copy(views[name], magnitude)
         return flat
 
     def engine_weights(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:

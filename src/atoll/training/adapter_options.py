@@ -17,6 +17,8 @@ from atoll.models.loading import source
 from atoll.models.transforms import AddLora
 
 _TOKENS_SHOWN = 8
+_MAX_DEFAULT_RSLORA_ALPHA = 32.0
+"""rsLoRA is stable at high ranks only if alpha does not grow with the rank."""
 
 
 def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:
@@ -25,9 +27,18 @@ def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:
         return None
     start = read_starting_point(folder) if folder else None
     if start and start.adapter is not None:
-        lora = AddLora.continuing(start, with_dropout=config.dropout and config.optimizer != "zo")
+        lora = AddLora.continuing(start, config.dropout and config.optimizer != "zo", config.lora_dropout)
     else:
-        lora = AddLora(config.lora, config.lora_alpha, config.train_embeddings, config.seed)
+        lora = AddLora(
+            config.lora,
+            config.lora_alpha,
+            config.train_embeddings,
+            config.seed,
+            targets=config.lora_targets,
+            dropout=config.lora_dropout or 0.0,
+            rslora=config.rslora,
+            dora=config.dora,
+        )
     return lora.with_tokens(config.train_token_ids)
 
 
@@ -47,20 +58,40 @@ def with_adapter_options(config: TrainConfig, folder: Path) -> TrainConfig:
     if start.adapter is None:
         if config.train_token_ids and not config.lora:
             raise UserError("--train-tokens has no meaning without --lora, since all rows are trained then.")
-        return config
+        return _with_new_adapter(config, folder)
     own = AddLora.continuing(start)
     differences = {
         f"has rank {own.rank}": config.lora not in (None, own.rank),
         f"has alpha {own.alpha}": config.lora_alpha not in (None, own.alpha or 2 * own.rank),
         "does not train the embeddings": config.train_embeddings and not start.adapts_ends,
+        "has its own target modules": bool(config.lora_targets),
+        "is not rsLoRA": config.rslora and not start.adapter.get("use_rslora"),
+        "is not DoRA": config.dora and not start.adapter.get("use_dora"),
+        "is not LoRA, and has no --lora-dropout": config.lora_dropout is not None and not is_lora(start.adapter),
     }
     for difference, applies in differences.items():
         if applies:
             raise UserError(
-                f"Training continues the adapter {config.model}, which {difference}. Leave out --lora, --lora-alpha "
-                "and --train-embeddings. For a new adapter on top, merge it with `atoll export ADAPTER --out DIR`."
+                f"Training continues the adapter {config.model}, which {difference}. Leave out --lora and the "
+                "options that describe a new adapter. For one on top, merge it with `atoll export ADAPTER --out DIR`."
             )
-    return dataclasses.replace(config, lora=own.rank, lora_alpha=own.alpha, train_embeddings=False)
+    return dataclasses.replace(
+        config, lora=own.rank, lora_alpha=own.alpha, train_embeddings=False, rslora=False, dora=False
+    )
+
+
+def _with_new_adapter(config: TrainConfig, folder: Path) -> TrainConfig:
+    """Refuses targets and variants that the model cannot take, before any data is read."""
+    if config.lora_dropout is not None and not config.lora:
+        raise UserError("--lora-dropout has no meaning without --lora. Add --lora, as in --lora 16.")
+    lora = adapters(config)
+    if lora and (lora.targets or lora.dropout or lora.dora):
+        trusted = config.trust_remote_code
+        lora(source.empty_model(source.load_config(folder, trusted), trusted))
+    alpha = config.lora_alpha
+    if config.lora and config.rslora and not alpha:
+        alpha = min(2.0 * config.lora, _MAX_DEFAULT_RSLORA_ALPHA)
+    return dataclasses.replace(config, lora_alpha=alpha, lora_dropout=config.lora_dropout or None)
 
 
 def with_tokens_to_train(

@@ -29,6 +29,8 @@ class Batch:
     """Runs of samples that share a prompt, which is computed once if they share a micro-batch."""
     is_partial: bool = False
     """Whether more of the step's samples may follow."""
+    lora_dropout_seed: int | None = None
+    """The step's, if the adapters have dropout. It acts in every pass over this batch, with or without backward."""
 
     @classmethod
     def of(cls, samples: Sequence[MaskedSample]) -> Self:
@@ -57,6 +59,7 @@ class Batch:
             loss_token_counts=[self.loss_token_counts[index] for index in indices],
             extras={name: [values[index] for index in indices] for name, values in self.extras.items()},
             dropout_key=(lambda index: dropout_key(indices[index])) if dropout_key else None,
+            lora_dropout_seed=self.lora_dropout_seed,
         )
 
     def micro_batches(self, max_tokens: int | None, max_group_tokens: int = 0) -> list[list[int]]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -185,7 +185,7 @@ class _LogprobModel:
         assert self.reference, "an objective that asks for these must say that it `needs_reference`"
         self.executor.use(self.reference)
         try:
-            return self.logprobs(batch)
+            return self.logprobs(replace(batch, lora_dropout_seed=None))
         finally:
             self.executor.use(self.params)
 

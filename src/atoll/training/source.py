@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.models.dropout import sample_dropout_seed
 from atoll.models.packing import MaskedSample
 from atoll.net.collectives.link import Link
+from atoll.training.adapter_options import adapters
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
 from atoll.training.job import Job
@@ -41,6 +43,8 @@ class BatchSource:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        lora = adapters(job.config, job.inputs.folder)
+        self._has_lora_dropout = bool(lora and lora.dropout)
         self.reading_s = 0.0
         """The running total of the seconds spent reading training samples."""
 
@@ -98,4 +102,5 @@ class BatchSource:
         def dropout_key(index: int) -> int:
             return sample_dropout_seed(self._job.config.seed, run_step, indices[index])
 
-        return replace(batch, read=timed_read, dropout_key=dropout_key)
+        lora_seed = derive(self._job.config.seed, "lora dropout", run_step) if self._has_lora_dropout else None
+        return replace(batch, read=timed_read, dropout_key=dropout_key, lora_dropout_seed=lora_seed)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from atoll.models.adapters.dora import dora_of
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.experts import can_run_experts
 from atoll.models.transforms import ADAPTER, blocks, ends_of, is_plain_lora_layer, stock_name
@@ -53,14 +54,14 @@ def obstacle_to_offloading(model: Any, dropout: bool) -> str:
         return "its adapter has layers on the embedding or the head"
     if hasattr(embedding, "modules_to_save") and head.weight is _stock_weight(embedding):
         return "its adapter trains the embedding apart from the head that is tied to it"
-    if dropout:
+    if dropout or any(isinstance(each, nn.Dropout) for layer in _adapter_layers(model) for each in layer.modules()):
         return "its adapter has dropout, which --no-dropout turns off"
     return _untrained_state(model)
 
 
 def obstacle_to_sharding(model: Any, dropout: bool) -> str:
-    if not all(is_plain_lora_layer(layer, with_dropout=True) for layer in _adapter_layers(model)):
-        return "its adapter is not plain LoRA"
+    if not all(is_plain_lora_layer(layer, with_dropout=True) or dora_of(layer) for layer in _adapter_layers(model)):
+        return "its adapter is not plain LoRA or DoRA"
     ends = {parameter for end in ends_of(model) for parameter in end.parameters()}
     in_blocks = {parameter for block in blocks(model) for parameter in block.parameters()}
     for name, parameter in model.named_parameters():

@@ -12,6 +12,7 @@ from atoll.core.device import upload
 from atoll.kernels.base import Backend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 from atoll.models.attention import PackedMask, attend
+from atoll.models.dropout import token_keys
 from atoll.models.linear_attention import recur
 from atoll.models.packing import DUMMY_SAMPLE, MaskedSample, Packing, pack, run_length, upload_indices
 from atoll.parallel.context.group import ContextGroup, num_tokens
@@ -45,18 +46,19 @@ class ContextPacker:
     """Some rotary embeddings depend on the last position in a micro-batch, which only one rank holds."""
 
     def pack(
-        self, split: Sequence[SplitSamples], whole: Sequence[MaskedSample], device: torch.device, min_length: int
+        self, split: Sequence[SplitSamples], whole: Sequence[MaskedSample], device: torch.device, min_length: int, lora_dropout_seed: int | None = None
     ) -> Packing:
         rings = [self._ring(each) for each in split]
-        chunks = _pack_chunks(split, rings, device)
-        unsplit = [pack(whole, device, min_length)] if whole else []
+        chunks = _pack_chunks(split, rings, device, lora_dropout_seed)
+        unsplit = [pack(whole, device, min_length, lora_dropout_seed)] if whole else []
         if self.needs_last_position or len(chunks.ids) < max(min_length, 1):
-            filler = pack([DUMMY_SAMPLE], device, min_length).uncounted().cut_to(0)
+            filler = pack([DUMMY_SAMPLE], device, min_length, lora_dropout_seed).uncounted().cut_to(0)
             last_position = max(length for ring in rings for length in ring.layout.lengths) - 1
             unsplit.append(replace(filler, positions=torch.full_like(filler.positions, last_position)))
         parts = [chunks, *unsplit]
         attention = _ContextAttention(self, rings, unsplit)
         starts = np.cumsum([0, *(len(part.ids) for part in parts)]).tolist()
+        keys = [part.lora_dropout_keys for part in parts if part.lora_dropout_keys is not None]
         return Packing(
             torch.cat([part.ids for part in parts]),
             torch.cat([part.positions for part in parts]),
@@ -67,6 +69,7 @@ class ContextPacker:
             target_indices=upload(torch.from_numpy(_target_indices(split, rings, whole)), device),
             attend=attention.attend,
             recur=attention.recur,
+            lora_dropout_keys=torch.cat(keys) if keys else None,
         )
 
     def _ring(self, split: SplitSamples) -> Ring:
@@ -74,17 +77,20 @@ class ContextPacker:
         return Ring(self.group, split.ranks, ContextGroup(lengths, len(split.ranks)))
 
 
-def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: torch.device) -> Packing:
+def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: torch.device, lora_dropout_seed: int | None) -> Packing:
     columns = []
+    keys = []
     for each, ring in zip(split, rings, strict=True):
         for index, chunk in enumerate(ring.chunks):
             sample_ids, loss_mask = each.samples[index // 2]
             at = np.asarray(chunk, np.int64)
             columns.append((sample_ids[at], at, sample_ids[at + 1], loss_mask[at + 1]))
+            if lora_dropout_seed is not None:
+                keys.append(token_keys(sample_ids, lora_dropout_seed)[at])
     ids, positions, next_ids, predicts = (np.concatenate(column) for column in zip(*columns, strict=True))
     predictors = np.flatnonzero(predicts)
     tensor = partial(upload_indices, device=device)
-    return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(next_ids[predictors]), [len(ids)])
+    return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(next_ids[predictors]), [len(ids)], lora_dropout_keys=tensor(np.concatenate(keys)) if keys else None)
 
 
 def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[MaskedSample]) -> np.ndarray:

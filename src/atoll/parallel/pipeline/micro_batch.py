@@ -24,6 +24,7 @@ class MicroBatch:
     """For the objective: a value for each loss token of the `split_samples`, and then of the `halves`."""
     is_filler: bool = False
     """A filler adds nothing to the loss. It only keeps this rank in step with those that have more samples."""
+    lora_dropout_seed: int | None = None
 
 
 @dataclass(frozen=True)

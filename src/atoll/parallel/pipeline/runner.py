@@ -94,13 +94,14 @@ class PipelineRunner:
         shard = self._shard
         device = shard.backend.device
         turns = self._overlap.turns if len(micro_batch.halves) > 1 else [Turn()]
+        seed = micro_batch.lora_dropout_seed
         halves = []
         for samples, group, turn in zip(micro_batch.halves, shard.tp_groups, turns, strict=False):
             min_length = group.size if self._plan.sequence_parallel else 0
             if micro_batch.split_samples:
-                packing = shard.context_packer.pack(micro_batch.split_samples, samples, device, min_length)
+                packing = shard.context_packer.pack(micro_batch.split_samples, samples, device, min_length, seed)
             else:
-                packing = pack(samples, device, min_length)
+                packing = pack(samples, device, min_length, seed)
             if micro_batch.is_filler:
                 packing = packing.uncounted()
             if routes_only:

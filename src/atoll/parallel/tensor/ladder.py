@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from atoll.models.ladder import sublayer
+from atoll.models.packing import packed
 from atoll.parallel.decoder_stack import BlockHooks, DecoderStack, StageActivations
 from atoll.parallel.group import PendingTensor
+from atoll.parallel.tensor.region import current_comm
 
 _SUBLAYERS = range(2)
 """Of a block: the attention and the MLP."""
@@ -76,7 +78,8 @@ class LadderStack(DecoderStack):
         activations.value = torch.cat([d_first, d_second], -1) if takes_pair else d_first + d_second
 
     def _sublayer(self, activations: StageActivations, index: int, position: int, x: Tensor) -> Tensor:
-        with self._staged.backend.autocast():
+        current_comm.set(activations.comm)
+        with packed(activations.calls[index].packing), self._staged.backend.autocast():
             return sublayer(self._staged.blocks[index], position, x, **activations.calls[index].options).float()
 
     def _is_ladder(self, index: int) -> bool:

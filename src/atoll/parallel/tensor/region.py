@@ -51,6 +51,10 @@ class RegionComm:
         """Start summing over the ranks. The result has this rank's tokens."""
         return self._all_reduce(x)
 
+    def sum_whole(self, x: Tensor) -> Tensor:
+        """The sum over the ranks of a tensor that has no tokens."""
+        return self._all_reduce(x)()
+
 
 class SequenceParallelComm(RegionComm):
     """The collectives of one micro-batch, where each rank has only its shard of the tokens between regions."""

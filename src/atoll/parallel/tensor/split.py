@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.models.adapters.dora import dora_of
+from atoll.models.adapters.lora_dropout import KeyedDropout
 from atoll.models.experts import without_adapters
 from atoll.parallel.tensor.plan import TensorPlan
+from atoll.parallel.tensor.region import current_comm
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
 from atoll.parallel.tensor.sublayer import Heads, SplitLayer, Sublayer
 from atoll.parallel.tensor_cut import TensorCut
@@ -60,7 +63,9 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
             if all(part.count >= size for part in layer_split.parts):
                 partial.remove(names[parameter])
         if layer_split.is_row_parallel and layer_split.dim is None:
-            layer = without_adapters(scope.get_submodule(layer_split.name))
+            module = scope.get_submodule(layer_split.name)
+            layer = without_adapters(module)
+            _split_adapter_input(module, cuts[names[layer.weight]])
             if layer.bias is not None:
                 partial.remove(names[layer.bias])
                 if rank > 0:
@@ -115,7 +120,20 @@ def _split_parameters(scope: nn.Module, layer_split: SplitLayer) -> list[tuple[n
             parameters.append((layer.bias, 0))
     if layer_split.is_row_parallel:
         return parameters + [(adapter.weight, 1) for adapter in getattr(module, "lora_A", {}).values()]
+    dora = dora_of(module)
+    if dora:
+        parameters.append((dora.magnitude, 0))
     return parameters + [(adapter.weight, 0) for adapter in getattr(module, "lora_B", {}).values()]
+
+
+def _split_adapter_input(layer: nn.Module, cut: TensorCut) -> None:
+    """A row-parallel layer has only some columns of its dropout's mask, and a part of each of DoRA's norms."""
+    for module in layer.modules():
+        if isinstance(module, KeyedDropout):
+            module.input_columns = cut.ranges
+    dora = dora_of(layer)
+    if dora:
+        dora.sum_over_ranks = lambda squares: current_comm.get().sum_whole(squares)
 
 
 def _drop_bias(layer: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.models.fused_adapters import AdapterPass
 from atoll.models.projection import Projection
 from atoll.parallel.group import PendingTensor
 from atoll.parallel.tensor.region import SequenceParallelComm, current_comm
@@ -42,9 +43,9 @@ def _concatenate(by_first_token: dict[int, Tensor | None]) -> Any:
 
 
 def _all_gather_matmul(
-    comm: SequenceParallelComm, local: Tensor, matmul: Callable[[Tensor], _Outputs]
+    comm: SequenceParallelComm, local: Tensor, matmul: Callable[[Tensor, slice], _Outputs]
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns all ranks' tokens, and both outputs of `matmul` for them."""
+    """Returns all ranks' tokens, and both outputs of `matmul` for them. It is given a tile and its span."""
     group = comm.group
     shard = comm.local_shard
     rounds = _tile_rounds(comm)
@@ -56,12 +57,12 @@ def _all_gather_matmul(
 
     outputs: dict[int, Tensor | None] = {}
     low_rank: dict[int, Tensor | None] = {}
-    outputs[shard.start], low_rank[shard.start] = matmul(full[shard])
+    outputs[shard.start], low_rank[shard.start] = matmul(full[shard], shard)
     for tiles, work in zip(rounds, works, strict=True):
         work.wait()
         for peer in group.peers:
             tile = tiles[peer]
-            outputs[tile.start], low_rank[tile.start] = matmul(full[tile])
+            outputs[tile.start], low_rank[tile.start] = matmul(full[tile], tile)
     return full, _concatenate(outputs), _concatenate(low_rank)
 
 
@@ -116,7 +117,12 @@ class _AllGatherMatmul(torch.autograd.Function):
     def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
         ctx.projection = projection
         ctx.comm = current_comm.get()
-        full_x, y, low = _all_gather_matmul(ctx.comm, x, projection.forward)
+        ctx.state = projection.begin(ctx.comm.num_tokens)
+
+        def matmul(tile: Tensor, tokens: slice) -> _Outputs:
+            return projection.forward(ctx.state.of(tokens), tile)
+
+        full_x, y, low = _all_gather_matmul(ctx.comm, x, matmul)
         ctx.save_for_backward(full_x, low)
         return y
 
@@ -124,13 +130,15 @@ class _AllGatherMatmul(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         projection = ctx.projection
         x, low = ctx.saved_tensors
-        d_low = projection.lora_hidden_gradient(dy)
+        state: AdapterPass = ctx.state
+        d_low = projection.lora_hidden_gradient(state, dy)
 
         def matmul(tokens: slice) -> _Outputs:
-            return projection.input_gradient(dy[tokens], None if d_low is None else d_low[tokens]), None
+            d_tile = None if d_low is None else d_low[tokens]
+            return projection.input_gradient(state.of(tokens), dy[tokens], d_tile), None
 
         dx, _ = _matmul_reduce_scatter(ctx.comm, x.shape[1], x, matmul)
-        projection.add_gradients(dy, x, low, d_low)
+        projection.add_gradients(state, dy, x, low, d_low)
         return None, dx(), *(None for _ in projection.trainable)
 
 
@@ -138,8 +146,10 @@ class _MatmulReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projection: Projection, is_gated: bool, x: Tensor, *parameters: Tensor) -> Tensor:
         def matmul(tokens: slice) -> _Outputs:
-            return projection.forward(projection.backend.swiglu(x[tokens]) if is_gated else x[tokens])
+            tile = projection.backend.swiglu(x[tokens]) if is_gated else x[tokens]
+            return projection.forward(ctx.state.of(tokens), tile)
 
+        ctx.state = projection.begin(len(x))
         ctx.projection = projection
         ctx.is_gated = is_gated
         ctx.comm = current_comm.get()
@@ -152,12 +162,13 @@ class _MatmulReduceScatter(torch.autograd.Function):
         projection = ctx.projection
         x, low = ctx.saved_tensors
 
-        def matmul(dy: Tensor) -> _Outputs:
-            d_low = projection.lora_hidden_gradient(dy)
-            return projection.input_gradient(dy, d_low), d_low
+        def matmul(dy: Tensor, tokens: slice) -> _Outputs:
+            state = ctx.state.of(tokens)
+            d_low = projection.lora_hidden_gradient(state, dy)
+            return projection.input_gradient(state, dy, d_low), d_low
 
         dy, dx, d_low = _all_gather_matmul(ctx.comm, local_dy, matmul)
         if ctx.is_gated:
             dx, x = projection.backend.swiglu_backward(dx, x)
-        projection.add_gradients(dy, x, low, d_low)
+        projection.add_gradients(ctx.state, dy, x, low, d_low)
         return None, None, dx, *(None for _ in projection.trainable)

@@ -77,11 +77,15 @@ class LayerwiseModel:
         if micro_batches:
             yield micro_batches
 
+    def pack_round(self, batch: Batch, micro_batches: Round) -> list[Packing]:
+        seed = batch.lora_dropout_seed
+        return [pack(batch.samples(indices), self.device, lora_dropout_seed=seed) for indices in micro_batches]
+
     def prepare_round(
         self, batch: Batch, micro_batches: Round, objective: Objective, stats: PassStats
     ) -> tuple[list[Packing], TokenLoss]:
         """The packed micro-batches, and their loss. Their tokens are added to `stats`."""
-        packings = [pack(batch.samples(indices), self.device) for indices in micro_batches]
+        packings = self.pack_round(batch, micro_batches)
         stats.num_tokens += sum(len(packing.ids) for packing in packings)
         extras = batch.extras_of([index for indices in micro_batches for index in indices])
         return packings, TokenLoss(objective, extras_on(self.device, extras), stats.tokens)

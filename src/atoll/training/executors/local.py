@@ -42,7 +42,8 @@ def forward_in_memory(
     losses = []
     for indices in batch.micro_batches(micro_tokens if model.packed else None, group_tokens):
         token_loss = TokenLoss(objective, extras_on(model.device, batch.extras_of(indices)), stats.tokens)
-        losses.append(model.loss(batch.samples(indices), token_loss=token_loss))
+        samples = batch.samples(indices)
+        losses.append(model.loss(samples, token_loss=token_loss, lora_dropout_seed=batch.lora_dropout_seed))
         stats.num_tokens += model.num_tokens
     for loss in losses:  # Only now, since reading one waits for the device.
         stats.loss += loss.item()
@@ -111,7 +112,7 @@ class LocalExecutor(Executor):
                     extras = extras_on(self.model.device, batch.extras_of(indices))
                     token_loss = TokenLoss(request.objective, extras, stats.tokens)
                     samples = self._begin_micro_batch(batch, indices)
-                    loss += self.model.loss(samples, request.factor, self._hooks.parameter_ready, token_loss)
+                    loss += self.model.loss(samples, request.factor, self._hooks.parameter_ready, token_loss, batch.lora_dropout_seed)
                 stats.num_tokens += self.model.num_tokens
                 request.after_micro_batch()
         if request.loss_scale:
@@ -126,7 +127,7 @@ class LocalExecutor(Executor):
         self.routing.start()
         with self._hooks.checking(check):
             for indices in self._micro_batches(batch):
-                self.model.forward_blocks(self._begin_micro_batch(batch, indices))
+                self.model.forward_blocks(self._begin_micro_batch(batch, indices), batch.lora_dropout_seed)
         return self.routing.settle()
 
     def buffers(self) -> dict[str, Tensor]:

@@ -179,7 +179,7 @@ class OffloadedExecutor(Executor):
         self.routing.start()
         try:
             for micro_batches in self._rounds(batch):
-                packings = [pack(batch.samples(indices), self._model.device) for indices in micro_batches]
+                packings = self._model.pack_round(batch, micro_batches)
                 self._layerwise.forward_for_routing(packings, self._dropout_keys(batch, micro_batches), check)
         finally:
             self._prefetcher.drain()

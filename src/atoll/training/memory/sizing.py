@@ -9,6 +9,7 @@ import torch
 from atoll.core import memory_model
 from atoll.core.memory_model import FP32_BYTES, StateShards
 from atoll.kernels.quantized.tensor import QuantizedTensor, quantized_parameters
+from atoll.models.adapters.dora import dora_of
 from atoll.models.experts import stacked_parameters
 from atoll.models.footprint import ActivationFootprint
 from atoll.models.transforms import blocks
@@ -215,7 +216,10 @@ def _saved_bytes_per_token(model: Any, dtype: torch.dtype, footprint: Activation
     """What all blocks save for backward. Unmeasured, that is one value for each input and output of their matrices."""
     if footprint:
         return len(_blocks_of(model)) * footprint.per_token_in(seq_len)
-    return dtype.itemsize * sum(sum(matrix.shape[-2:]) * (matrix.ndim - 1) for matrix in _matrices_of(model))
+    num_values = sum(sum(matrix.shape[-2:]) * (matrix.ndim - 1) for matrix in _matrices_of(model))
+    # DoRA also saves each layer's output, for the gradient of its magnitudes.
+    num_values += sum(dora.magnitude.numel() for dora in map(dora_of, model.modules()) if dora)
+    return dtype.itemsize * num_values
 
 
 def _blocks_of(model: Any) -> list[Any]:

@@ -78,19 +78,20 @@ class EncodedMicroBatch(Struct):
     split_samples: list[tuple[tuple[int, ...], _EncodedSamples]]
     extras: dict[str, EncodedArray]
     is_filler: bool
+    lora_dropout_seed: int | None
 
     @classmethod
     def of(cls, micro_batch: MicroBatch) -> Self:
         halves = [_encode(half) for half in micro_batch.halves]
         split_samples = [(each.ranks, _encode(each.samples)) for each in micro_batch.split_samples]
         extras = {name: EncodedArray.of(values) for name, values in micro_batch.extras.items()}
-        return cls(halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler)
+        return cls(halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler, micro_batch.lora_dropout_seed)
 
     def decode(self) -> MicroBatch:
         halves = [_decode(half) for half in self.halves]
         split_samples = [SplitSamples(ranks, _decode(samples)) for ranks, samples in self.split_samples]
         extras = {name: values.decode() for name, values in self.extras.items()}
-        return MicroBatch(halves, self.dropout_key, split_samples, extras, self.is_filler)
+        return MicroBatch(halves, self.dropout_key, split_samples, extras, self.is_filler, self.lora_dropout_seed)
 
 
 def _encode(samples: Sequence[MaskedSample]) -> _EncodedSamples:

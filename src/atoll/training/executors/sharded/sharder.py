@@ -1,5 +1,6 @@
 """What rank 0 decides for each step: every data rank's micro-batches, and the experts to replicate."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,8 +39,10 @@ class MicroBatchSharder:
 
     def shard(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
         """The micro-batches of each data rank."""
-        if self._placer:
-            return self._shard_with_context(batch, self._placer)
+        by_rank = self._shard_with_context(batch, self._placer) if self._placer else self._shard_whole(batch, trains)
+        return [[replace(each, lora_dropout_seed=batch.lora_dropout_seed) for each in own] for own in by_rank]
+
+    def _shard_whole(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
         plan = self._plan
         has_dropout = trains and plan.traits.random
         max_tokens = self._micro_tokens if plan.traits.packed and not has_dropout else None
