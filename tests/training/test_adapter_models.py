@@ -130,7 +130,7 @@ def test_an_adapters_dropout_is_applied_unless_it_is_turned_off(model, train, tm
     assert losses[0] != pytest.approx(losses[1], rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["patterns", "dora", "tokens", "saved head", "ia3"])
+@pytest.mark.parametrize("kind", ["patterns", "dora", "dropout", "tokens", "saved head", "ia3"])
 def test_an_adapter_continues_with_layer_wise_offloading(kind, model, train, tmp_path, monkeypatch):
     save_adapter(tmp_path / "adapter", model, kind)
     whole = train("whole", model=tmp_path / "adapter", **STEPS)
@@ -170,10 +170,9 @@ def test_what_cannot_continue_is_refused_with_the_reason(model, chats, command, 
         return command("train", code=2, model=folder, data=chats, out=tmp_path / "run", steps=1, **options)
 
     assert "has rank 4" in refusal("lora", lora=8)
-    assert "not plain LoRA" in refusal("dora", layout="tp=2")
+    assert "not plain LoRA" in refusal("ia3", layout="tp=2")
     assert "--add-tokens needs" in refusal("saved ends", add_tokens="<new>")
     tiers.force(monkeypatch.setattr)
-    assert "--no-dropout" in refusal("dropout", memory="8GB")
     assert "on the embedding or the head" in refusal("lora on ends", memory="8GB")
 
 

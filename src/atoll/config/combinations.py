@@ -121,6 +121,7 @@ LOSSY_SYNC = chosen("sync", *_LOSSY_PRESETS, label="a lossy --sync")
 _CODED_SYNC = chosen("sync", *_CODED_PRESETS)
 _BYTE_SYNC = chosen("sync", "byte")
 _JOIN = given("join")
+_LORA_DROPOUT = given("lora_dropout", unless=0)
 _REQUESTS = given("requests")
 _CP_OR_EP = _in_layout("cp or ep", lambda degrees: degrees.cp * degrees.ep)
 
@@ -163,6 +164,14 @@ METRICS = (
 TRAINING = (
     *METRICS,
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
+    *(
+        Refusal(given(option), "It describes new LoRA adapters.", _ADD_LORA, needs=(LORA, _JOIN))
+        for option in ("lora_targets", "rslora", "dora")
+    ),
+    Refusal(
+        _LORA_DROPOUT, "That turns all dropout off.", _LEAVE_ONE_OUT, beside=given("dropout", label="--no-dropout")
+    ),
+    Refusal(_LORA_DROPOUT, "Zeroth-order training runs without dropout.", _LEAVE_ONE_OUT, beside=ZEROTH_ORDER),
     Refusal(given("train_embeddings"), "Full fine-tuning trains the embeddings anyway.", _LEAVE_OUT, needs=(LORA,)),
     Refusal(given("advertise"), "The first island is reached at its --listen address.", _LEAVE_OUT, needs=(_JOIN,)),
     Refusal(
@@ -252,6 +261,7 @@ PARALLELISM = (
 _RL_SYNC_REASON = "rl has no --sync: its trainers exchange exact gradients, and its workers none."
 _RL_SYNC_FIX = "To compress the weights that workers get, use --weight-coding."
 RL = (
+    Refusal(_LORA_DROPOUT, "With dropout, rl would train another policy than the one that it sampled.", _LEAVE_OUT),
     Refusal(ZEROTH_ORDER, "Zeroth-order training on rollouts is not implemented.", "Use --optimizer adamw or sgd."),
     Refusal(SWEEP, "Each run of a sweep would need rollouts of its own.", "Start one run for each value."),
     Refusal(LOSSY_SYNC, _RL_SYNC_REASON, _RL_SYNC_FIX),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from atoll.config.lora_targets import TargetNames
 from atoll.config.metrics import Metrics
 from atoll.config.options import (
     Count,
@@ -248,16 +249,30 @@ class LoraOptions:
     title: ClassVar[str] = "LoRA and added tokens"
 
     lora: Recipe[SmallCount | None] = None
-    """LoRA rank. It trains adapters on every linear layer, and freezes the model's weights. By default, all weights
+    """LoRA rank. It trains adapters on the --lora-targets, and freezes the model's weights. By default, all weights
     are trained."""
     lora_alpha: Recipe[Positive | None] = None
-    """LoRA alpha. By default, twice the rank."""
+    """LoRA alpha. By default twice the rank, and at most 32 with --rslora."""
+    lora_targets: FleetWide[TargetNames] = None
+    """Layers that get LoRA adapters: the group attention or mlp, module names such as q_proj,v_proj, or a regular
+    expression for whole names. By default all-linear, which is every linear layer but the output head."""
+    rslora: FleetWide[bool] = False
+    """Rank-stabilized LoRA: scale the adapters by alpha over the square root of the rank, in place of the rank."""
+    dora: FleetWide[bool] = False
+    """Weight-decomposed LoRA (DoRA): also train the magnitude of each adapted weight's rows. Steps take longer."""
     train_embeddings: Recipe[bool] = False
     """With --lora, also train the embeddings and the output head."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenOptions(LoraOptions):
+class LoraDropoutOptions(LoraOptions):
+    lora_dropout: FleetWide[Annotated[float, Field(ge=0, le=0.99)] | None] = None
+    """Dropout probability on the inputs of the LoRA adapters. Samples stay packed. By default 0, or that of an adapter
+    that training continues."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenOptions(LoraDropoutOptions):
     train_tokens: FleetWide[Listed | None] = None
     """With LoRA, the ids of tokens whose embedding and head rows are also trained, such as 2,7, or none. By default,
     an end-of-turn token that the model has not learned. Added tokens are always trained."""

@@ -120,5 +120,8 @@ def as_toml(config: Any) -> str:
         del values["device"]
     if values["kernels"] == "auto" and "kernels" not in config.stored_order.split():
         del values["kernels"]  # Training has it only for QLoRA, and other runs keep the file that they had.
+    for switch in ("rslora", "dora"):
+        if not values[switch]:
+            del values[switch]  # So that earlier releases still read the file.
     given = {option: values[option] for option in in_order(values, config.stored_order) if values[option] is not None}
     return tomli_w.dumps({"format": FORMAT, **given})

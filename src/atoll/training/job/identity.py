@@ -33,6 +33,11 @@ def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> di
         identity["zo_directions"] = config.zo_directions
     if config.objective not in ("auto", "sft"):
         identity["objective"] = config.objective
+    for option in ("lora_targets", "rslora", "dora"):
+        if getattr(config, option):
+            identity[option] = getattr(config, option)
+    if config.lora_dropout is not None:
+        identity["lora_dropout"] = config.lora_dropout
     if config.train_token_ids:
         identity["train_tokens"] = config.train_tokens
     if config.quantize:
