@@ -133,7 +133,9 @@ class Projection:
         terms = [self.backend.input_gradient(part.contiguous(), weight.detach()) for part, weight in parts]
         return reduce(Tensor.add_, terms)
 
-    def _add_gradients(self, state: AdapterPass, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
+    def _add_gradients(
+        self, state: AdapterPass, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None
+    ) -> None:
         if self.weights[0].requires_grad:
             self.backend.add_weight_gradient(_joined_gradients(self.weights), dy, x)
         if self.biases and self.biases[0].requires_grad:

@@ -33,7 +33,7 @@ class Transform(Protocol):
 
 @dataclass(frozen=True)
 class AddLora:
-    """peft's adapters on the linear layers that `targets` names, or those of an adapter to continue. All else is frozen."""
+    """peft's adapters on the linear layers in `targets`, or those of an adapter to continue. All else is frozen."""
 
     rank: int
     alpha: float | None = None

@@ -46,7 +46,12 @@ class ContextPacker:
     """Some rotary embeddings depend on the last position in a micro-batch, which only one rank holds."""
 
     def pack(
-        self, split: Sequence[SplitSamples], whole: Sequence[MaskedSample], device: torch.device, min_length: int, lora_dropout_seed: int | None = None
+        self,
+        split: Sequence[SplitSamples],
+        whole: Sequence[MaskedSample],
+        device: torch.device,
+        min_length: int,
+        lora_dropout_seed: int | None = None,
     ) -> Packing:
         rings = [self._ring(each) for each in split]
         chunks = _pack_chunks(split, rings, device, lora_dropout_seed)
@@ -77,7 +82,9 @@ class ContextPacker:
         return Ring(self.group, split.ranks, ContextGroup(lengths, len(split.ranks)))
 
 
-def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: torch.device, lora_dropout_seed: int | None) -> Packing:
+def _pack_chunks(
+    split: Sequence[SplitSamples], rings: Sequence[Ring], device: torch.device, lora_dropout_seed: int | None
+) -> Packing:
     columns = []
     keys = []
     for each, ring in zip(split, rings, strict=True):
@@ -90,7 +97,14 @@ def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: t
     ids, positions, next_ids, predicts = (np.concatenate(column) for column in zip(*columns, strict=True))
     predictors = np.flatnonzero(predicts)
     tensor = partial(upload_indices, device=device)
-    return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(next_ids[predictors]), [len(ids)], lora_dropout_keys=tensor(np.concatenate(keys)) if keys else None)
+    return Packing(
+        tensor(ids),
+        tensor(positions),
+        tensor(predictors),
+        tensor(next_ids[predictors]),
+        [len(ids)],
+        lora_dropout_keys=tensor(np.concatenate(keys)) if keys else None,
+    )
 
 
 def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[MaskedSample]) -> np.ndarray:

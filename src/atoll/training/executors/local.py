@@ -112,7 +112,9 @@ class LocalExecutor(Executor):
                     extras = extras_on(self.model.device, batch.extras_of(indices))
                     token_loss = TokenLoss(request.objective, extras, stats.tokens)
                     samples = self._begin_micro_batch(batch, indices)
-                    loss += self.model.loss(samples, request.factor, self._hooks.parameter_ready, token_loss, batch.lora_dropout_seed)
+                    loss += self.model.loss(
+                        samples, request.factor, self._hooks.parameter_ready, token_loss, batch.lora_dropout_seed
+                    )
                 stats.num_tokens += self.model.num_tokens
                 request.after_micro_batch()
         if request.loss_scale:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.staging import Staging
-from atoll.models.packing import pack
 from atoll.models.routing import Routing
 from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.offload.backward import LayerwiseBackward

@@ -85,7 +85,9 @@ class EncodedMicroBatch(Struct):
         halves = [_encode(half) for half in micro_batch.halves]
         split_samples = [(each.ranks, _encode(each.samples)) for each in micro_batch.split_samples]
         extras = {name: EncodedArray.of(values) for name, values in micro_batch.extras.items()}
-        return cls(halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler, micro_batch.lora_dropout_seed)
+        return cls(
+            halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler, micro_batch.lora_dropout_seed
+        )
 
     def decode(self) -> MicroBatch:
         halves = [_decode(half) for half in self.halves]
