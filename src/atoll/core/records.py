@@ -1,6 +1,7 @@
 """What readers yield, the limits that they keep, and what they tell the user."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from atoll.core.errors import UserError
@@ -39,6 +40,10 @@ class ReadNotes:
 
     def count(self, what: str, times: int = 1) -> None:
         self._counts[what] += times
+
+    def count_once(self, others: Iterable["ReadNotes"]) -> None:
+        """Count once each thing that any of `others` has counted."""
+        self._counts.update({what for notes in others for what, times in notes._counts.items() if times})
 
     def ignore_column(self, name: str) -> None:
         if len(self._ignored_columns) < _MAX_IGNORED_COLUMNS:

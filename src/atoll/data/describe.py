@@ -10,15 +10,24 @@ from atoll.data.corpus import Corpus, Sample
 
 
 def describe(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
-    median, p95 = np.percentile(corpus.lengths, [50, 95], method="nearest")
+    """The lengths are those of single samples. `example` is the first row's sample, or its chosen one."""
+    sample_lengths = corpus.sample_lengths
+    median, p95 = np.percentile(sample_lengths, [50, 95], method="nearest")
     lengths = {
-        "min": int(corpus.lengths.min()),
+        "min": int(sample_lengths.min()),
         "median": int(median),
-        "mean": round(corpus.stats.tokens / len(corpus), 1),
+        "mean": round(corpus.stats.tokens / sample_lengths.size, 1),
         "p95": int(p95),
-        "max": int(corpus.lengths.max()),
+        "max": int(sample_lengths.max()),
     }
-    return {**msgspec.to_builtins(corpus.stats), "lengths": lengths, "example": loss_spans(corpus[0], tokenizer)}
+    examples = [loss_spans(sample, tokenizer) for sample in corpus.samples(0)]
+    found = {**msgspec.to_builtins(corpus.stats), "kind": corpus.kind, "lengths": lengths, "example": examples[0]}
+    if corpus.kind == "pairs":
+        found["rejected_example"] = examples[1]
+    if corpus.labels is not None:
+        found["example_label"] = bool(corpus.labels[0])
+        found["desirable_rows"] = int(corpus.labels.sum())
+    return found
 
 
 def loss_spans(sample: Sample, tokenizer: Any) -> list[dict[str, Any]]:

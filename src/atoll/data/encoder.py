@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -36,6 +36,14 @@ def tokenizer_definition(tokenizer: Any) -> str:
     return json.dumps({**definition, "truncation": None, "padding": None, "post_processor": None})
 
 
+class RenderedText(NamedTuple):
+    text: str
+    answers: list[Span]
+    """The spans of the text that are trained on."""
+    is_plain: bool = False
+    """Whether no chat template wrote it, so that it may lack the BOS token."""
+
+
 class _PendingText(NamedTuple):
     text: str
     is_escaped: bool
@@ -43,14 +51,18 @@ class _PendingText(NamedTuple):
 
 
 class SampleEncoder:
-    """Tokenizes texts in batches, and hands the samples to `emit` in input order. The last ones wait for `flush`."""
+    """Tokenizes texts in batches, and hands the rows to `emit` in input order. The last ones wait for `flush`.
+
+    `emit` is called as `CorpusWriter.add` is.
+    """
 
     def __init__(
-        self, tokenizer: Any, definition: str, seq_len: int, drop_overlong: bool, emit: Callable[[Sample], None]
+        self, tokenizer: Any, definition: str, seq_len: int, drop_overlong: bool, emit: Callable[..., None]
     ) -> None:
         self.num_cut = 0
         self.num_dropped = 0
         self.num_without_loss = 0
+        self.num_equal_pairs = 0
         self._backend = Tokenizer.from_str(definition)
         self._definition = definition
         self._bos = leading_ids(tokenizer)
@@ -68,14 +80,22 @@ class SampleEncoder:
         return self.num_cut > 0 or self.num_dropped > 0
 
     def add_chat(self, text: str, answers: list[Span]) -> None:
-        if not answers:
+        self.add_row([RenderedText(text, answers)])
+
+    def add_row(self, texts: Sequence[RenderedText], label: bool | None = None) -> None:
+        """One text, or the two of a preference pair. The row is left out unless each keeps a loss token."""
+        if not all(rendered.answers for rendered in texts):
             self.num_without_loss += 1
             return
-        # Of a huge chat, only as much is tokenized as is sure to exceed the sequence length.
-        num_chars = PIECE_CHARS + 8 * self._seq_len
-        while num_chars < len(text) and len(self._backend.encode(text[:num_chars])) < 2 * self._seq_len:
-            num_chars *= 4
-        self._queue(text[:num_chars], partial(self._emit_chat, answers), is_escaped=ESCAPE in text)
+        encodings: list[Encoding] = []
+
+        def on_encoded(encoding: Encoding) -> None:
+            encodings.append(encoding)
+            if len(encodings) == len(texts):
+                self._emit_row(texts, encodings, label)
+
+        for rendered in texts:
+            self._queue(self._enough_of(rendered.text), on_encoded, is_escaped=ESCAPE in rendered.text)
 
     def add_document(self, blocks: Iterable[str], ends_in_eos: bool) -> None:
         """A long document is tokenized in pieces, each behind a little of the text before it."""
@@ -110,27 +130,51 @@ class SampleEncoder:
     def _literal_backend(self) -> Tokenizer:
         return literal_tokenizer(self._definition)
 
+    def _enough_of(self, text: str) -> str:
+        """Of a huge chat, only as much is tokenized as is sure to exceed the sequence length."""
+        num_chars = PIECE_CHARS + 8 * self._seq_len
+        while num_chars < len(text) and len(self._backend.encode(text[:num_chars])) < 2 * self._seq_len:
+            num_chars *= 4
+        return text[:num_chars]
+
     def _queue(self, text: str, on_encoded: Callable[[Encoding], None], is_escaped: bool = False) -> None:
         self._pending.append(_PendingText(text, is_escaped, on_encoded))
         self._pending_chars += len(text)
         if self._pending_chars >= _BATCH_CHARS or len(self._pending) >= _BATCH_TEXTS:
             self.flush()
 
-    def _emit_chat(self, answers: list[Span], encoding: Encoding) -> None:
-        if len(encoding) > self._seq_len:
+    def _emit_row(self, texts: Sequence[RenderedText], encodings: Sequence[Encoding], label: bool | None) -> None:
+        whole = [self._masked(rendered, encoding) for rendered, encoding in zip(texts, encodings, strict=True)]
+        if any(len(sample.ids) > self._seq_len for sample in whole):
             if self._drop_overlong:
                 self.num_dropped += 1
                 return
             self.num_cut += 1
-        ids = np.array(encoding.ids[: self._seq_len], np.int64)
+        samples = [Sample(ids[: self._seq_len], loss_mask[: self._seq_len]) for ids, loss_mask in whole]
+        if not all(sample.loss_mask.any() for sample in samples):
+            self.num_without_loss += 1
+            return
+        if len(samples) == 2:
+            if texts[0].answers[0][0] == texts[1].answers[0][0]:
+                _start_together(*samples)
+            if np.array_equal(samples[0].ids, samples[1].ids):
+                self.num_equal_pairs += 1
+        self._emit(*samples, label=label)
+
+    def _masked(self, rendered: RenderedText, encoding: Encoding) -> Sample:
+        ids = np.array(encoding.ids, np.int64)
         offsets = encoding.offsets
         loss_mask = np.zeros(len(ids), bool)
-        for start, end in answers:
+        for start, end in rendered.answers:
             # Every token that overlaps an answer, so also one that begins in the prompt.
             first = bisect_right(offsets, start, key=itemgetter(1))
             stop = bisect_left(offsets, end, key=itemgetter(0))
             loss_mask[first:stop] = True
-        self._emit_sample(ids, loss_mask)
+        if rendered.is_plain and self._bos and ids[:1].tolist() != self._bos:
+            ids = np.insert(ids, 0, self._bos)
+            loss_mask = np.insert(loss_mask, 0, False)
+        loss_mask[:1] = False
+        return Sample(ids, loss_mask)
 
     def _emit_windows(self, context: str, piece: str, ending: list[int] | None, encoding: Encoding) -> None:
         """Cut a piece of a document into samples. `ending` is None unless the piece is the document's last."""
@@ -159,6 +203,15 @@ class SampleEncoder:
             self._emit(Sample(ids, loss_mask))
         else:
             self.num_without_loss += 1
+
+
+def _start_together(chosen: Sample, rejected: Sample) -> None:
+    """Where one response's first token takes in the end of the prompt, the other's loss covers that text too."""
+    starts = [int(sample.loss_mask.argmax()) for sample in (chosen, rejected)]
+    earliest = min(starts)
+    if np.array_equal(chosen.ids[:earliest], rejected.ids[:earliest]):
+        chosen.loss_mask[earliest : starts[0]] = True
+        rejected.loss_mask[earliest : starts[1]] = True
 
 
 def _up_to_boundary(text: str) -> str:

@@ -15,6 +15,14 @@ _PARTS_OF_A_PROMPT = ("choices", "options", "documents", "contexts")
 _REQUESTS = ("instruction", "question")
 _BAD_LABELS = ("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected")
 _GOOD_LABELS = ("true", "1", "1.0", "yes", "good", "desirable", "chosen")
+_KTO_LABELS = {
+    **dict.fromkeys((*_GOOD_LABELS, "+1", "y", "t", "up", "thumbs up", "thumbs_up", "\N{THUMBS UP SIGN}"), True),
+    **dict.fromkeys((*_BAD_LABELS, "false", "n", "f", "down", "thumbs down", "thumbs_down"), False),
+    "\N{THUMBS DOWN SIGN}": False,
+    # As Excel writes true and false to CSV in German, French, Spanish, Italian, Portuguese and Dutch.
+    **dict.fromkeys(("wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"), True),
+    **dict.fromkeys(("falsch", "faux", "falso", "onwaar"), False),
+}
 _SHORTEST_COPY = 20
 """A shorter text may occur in a prompt by chance."""
 
@@ -23,19 +31,36 @@ def leave_out_flag(column: str) -> str:
     return f"--columns {shlex.quote(f'{column[:40]}={LEAVE_OUT}')}"
 
 
+def kto_label(value: Any) -> bool | None:
+    """Whether a label calls its response desirable. None if it says neither that nor the opposite."""
+    return _KTO_LABELS.get(str(value).strip().lower())
+
+
 def is_good_label(value: Any, column: str, is_chosen_by_user: bool) -> bool:
-    """KTO's `label` says whether the completion is desirable. Tables hold it as text."""
+    """Whether supervised fine-tuning takes a labeled response. A `label` that the user did not name may be a class."""
     word = str(value).strip().lower()
-    if word == "false" or (is_chosen_by_user and word in _BAD_LABELS):
+    if word == "false":
         return False
-    if is_chosen_by_user and word not in _GOOD_LABELS:
-        raise BadRecord(f"{column!r} is {word[:40]!r}, but a label must be true or false, or 1 or 0.")
+    if is_chosen_by_user:
+        return require_kto_label(value, column)
     if word not in _BAD_LABELS:
         return True
     raise BadRecord(
-        f"{column!r} is {word}, which may mark a bad response or name a class. To skip such rows, add "
+        f"{column!r} is {word}, which may mark a bad response or name a class. To learn from good and bad "
+        "responses, add --objective kto. To skip such rows, add --objective sft "
         f"--columns {shlex.quote(f'label={column}')}. To train on them, add {leave_out_flag(column)}."
     )
+
+
+def require_kto_label(value: Any, column: str) -> bool:
+    label = kto_label(value)
+    if label is None:
+        word = str(value).strip().lower()
+        raise BadRecord(
+            f"{column!r} is {word[:40]!r}, but a label must be true or false, or 1 or 0. "
+            f"If it is no such label, add {leave_out_flag(column)}."
+        )
+    return label
 
 
 def is_weighted(value: Any, column: str) -> bool:

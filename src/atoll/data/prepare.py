@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock
 
 from atoll.chat.loss_mask import render_with_answers
-from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
 from atoll.chat.template import ChatTemplate, leading_ids, prints_date
 from atoll.config.options import listed
@@ -21,11 +22,12 @@ from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank
-from atoll.data.corpus import MANIFEST_FILE, VERSIONS, Corpus
-from atoll.data.encoder import SampleEncoder, tokenizer_definition
+from atoll.data.corpus import MANIFEST_FILE, VERSIONS, Corpus, CorpusKind
+from atoll.data.encoder import RenderedText, SampleEncoder, tokenizer_definition
+from atoll.data.preferences import Continuation
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
-from atoll.data.schemas import ColumnMapping
-from atoll.data.sources import DataSource, find_parts, select_rows
+from atoll.data.schemas import ColumnMapping, Content, find_training_parts
+from atoll.data.sources import DataSource, record_error, select_rows
 from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
 
@@ -33,6 +35,8 @@ __all__ = ["BUILTIN", "BUILTIN_EVAL", "ReadOptions", "days_prepared", "prepare",
 
 _RULES_VERSION = 5
 """Raise this whenever the same input would give other samples, so that no cache holds the old ones."""
+_FORMATS_OF_TURNS = ("messages", "sharegpt", "chosen")
+"""The first columns of the formats whose prompts are always turns, and never text in the chat template's markup."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,15 @@ class ReadOptions:
 
     seq_len: int
     columns: Mapping[str, str] = field(default_factory=dict)
-    """atoll's column names, mapped to the file's."""
+    """atoll's column names, mapped to the file's. A source's own mapping takes its place."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation of more than `seq_len` tokens."""
     today: date = field(default_factory=date.today)
     """For a chat template that prints the date."""
     allow_dropped_text: bool = False
     """Whether a conversation is kept though the chat template drops some of its text."""
+    kind: CorpusKind = "samples"
+    """What to make of the records. A pair gives its chosen response as a sample, or two labeled samples."""
 
     def __post_init__(self) -> None:
         if self.seq_len < 2:
@@ -115,14 +121,13 @@ class _CorpusBuilder:
     def __init__(
         self, sources: list[str], tokenizer: Any, options: ReadOptions, purpose: Purpose, stop_if_overlong: bool
     ) -> None:
-        self._source = ", ".join(sources)
+        self._sources = sources
         self._tokenizer = tokenizer
         self._options = options
         self._purpose = purpose
         self._stop_if_overlong = stop_if_overlong
         self._notes = ReadNotes()
-        self._columns = ColumnMapping(options.columns)
-        self._parts: list[DataSource] = find_parts(sources, self._columns.is_header, self._notes, purpose)
+        self._parts = find_training_parts(sources, options.columns, self._notes, purpose)
         self._definition = tokenizer_definition(tokenizer)
         self._formats: set[str] = set()
 
@@ -134,70 +139,103 @@ class _CorpusBuilder:
     def cache_key(self) -> str:
         tokenizer = self._tokenizer
         options = self._options
-        inputs = [
-            [VERSIONS["samples"], _RULES_VERSION],
+        columns = ColumnMapping(self._parts[0].columns)
+        inputs: list[list[Any]] = [
+            [VERSIONS[options.kind], _RULES_VERSION],
             [[(part.content_id, part.split_spec) for part in self._parts], self._purpose, self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
-            [
-                options.seq_len,
-                self._columns.renames,
-                self._columns.left_out,
-                options.overlong,
-                options.allow_dropped_text,
-            ],
+            [options.seq_len, columns.renames, columns.left_out, options.overlong, options.allow_dropped_text],
         ]
         if prints_date(tokenizer):
             inputs.append([options.today])
+        if options.kind != "samples":
+            inputs.append([options.kind])
+        if len(self._sources) > 1:
+            inputs.append([(part.source, dict(part.columns)) for part in self._parts])
         return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
         seq_len = self._options.seq_len
+        kind = self._options.kind
         notes = self._notes
-        writer = CorpusWriter(folder, largest_id=max(self._tokenizer.get_vocab().values()))
+        writer = CorpusWriter(folder, max(self._tokenizer.get_vocab().values()), kind)
         drop_overlong = self._options.overlong == "drop"
         encoder = SampleEncoder(self._tokenizer, self._definition, seq_len, drop_overlong, writer.add)
-        for part in select_rows(self._parts, self._purpose, self._columns.left_out, notes):
-            if part.text:
-                self._formats.add("text")
-                encoder.add_document(part.text(), ends_in_eos=False)
-            elif part.records:
-                self._add_records(part.records(), encoder)
-            part.check_unchanged()
-        encoder.flush()
+        source_rows = [0] * len(self._sources)
+        for source, parts in groupby(select_rows(self._parts, self._purpose, (), notes), attrgetter("source")):
+            for part in parts:
+                self._add_part(part, encoder)
+            encoder.flush()
+            source_rows[source] += writer.num_rows - sum(source_rows)
         self._check_overlong(encoder)
 
-        notes.count(f"Samples longer than {seq_len:,} tokens that are cut", encoder.num_cut)
-        notes.count(f"Samples longer than {seq_len:,} tokens that are dropped", encoder.num_dropped)
-        notes.count("Samples left out because they have no loss token", encoder.num_without_loss)
+        rows = "Pairs" if kind == "pairs" else "Samples"
+        notes.count(f"{rows} longer than {seq_len:,} tokens that are cut", encoder.num_cut)
+        notes.count(f"{rows} longer than {seq_len:,} tokens that are dropped", encoder.num_dropped)
+        lack = "a response has" if kind == "pairs" else "they have"
+        notes.count(f"{rows} left out because {lack} no loss token", encoder.num_without_loss)
+        notes.count("Pairs whose two responses have the same tokens, and so show no preference", encoder.num_equal_pairs)
         if not writer.num_rows:
-            raise UserError(f"{self._source} has no loss token. {self._explain_no_loss_tokens(encoder)}")
+            raise UserError(f"{', '.join(self._sources)} has no loss token. {self._explain_no_loss_tokens(encoder)}")
         format = "+".join(sorted(self._formats))
-        writer.finish(format, encoder.num_cut, encoder.num_dropped, encoder.num_without_loss, notes.sentences())
+        sentences = notes.sentences()
+        writer.finish(format, encoder.num_cut, encoder.num_dropped, encoder.num_without_loss, sentences, source_rows)
 
-    def _add_records(self, records: Iterator[Record], encoder: SampleEncoder) -> None:
-        kinds: set[type] = set()
+    def _add_part(self, part: DataSource, encoder: SampleEncoder) -> None:
+        if part.text and self._options.kind != "samples":
+            raise UserError(
+                f"{part.name or self._sources[part.source]} is plain text, but the objective needs preference pairs "
+                "or labeled responses. Give other data, or --objective sft."
+            )
+        if part.text:
+            self._formats.add("text")
+            encoder.add_document(part.text(), ends_in_eos=False)
+        elif part.records:
+            self._add_records(part.records(), ColumnMapping(part.columns), encoder)
+        part.check_unchanged()
+
+    def _add_records(self, records: Iterator[Record], columns: ColumnMapping, encoder: SampleEncoder) -> None:
+        are_documents: set[bool] = set()
         for place, fields in records:
             if all(map(is_blank, fields.values())):
                 continue
             try:
-                format, content = self._columns.read(fields, self._notes)
+                format, examples = columns.read_as(self._options.kind, fields, self._notes)
                 self._formats.add(format)
-                kinds.add(type(content))
-                if len(kinds) > 1:
+                are_documents.add(format == "text")
+                if len(are_documents) > 1:
                     raise BadRecord("the file mixes text records with conversations. Is a column missing?")
-                if isinstance(content, str):
-                    encoder.add_document([content], ends_in_eos=True)
-                else:
-                    self._add_chat(content, encoder, is_pair="/" in format)
+                for contents, label in examples:
+                    if isinstance(contents[0], str):
+                        encoder.add_document([contents[0]], ends_in_eos=True)
+                    else:
+                        encoder.add_row(self._render_row(contents, format), label)
             except BadRecord as error:
-                raise UserError(f"{place}: {error}") from None
+                raise record_error(place, error, len(self._sources)) from None
             self._check_overlong(encoder)
 
-    def _add_chat(self, chat: Chat, encoder: SampleEncoder, is_pair: bool) -> None:
-        if is_pair:
-            chat = mark_preformatted(self._template, chat)
-        text, answers = render_with_answers(self._template, chat, self._notes, self._options.allow_dropped_text)
-        encoder.add_chat(text, answers)
+    def _render_row(self, contents: Sequence[Content], format: str) -> list[RenderedText]:
+        """The notes count a pair once, though both of its samples may give cause."""
+        if len(contents) == 1:
+            return [self._render(contents[0], format, self._notes)]
+        side_notes = [ReadNotes() for _ in contents]
+        texts = [self._render(content, format, notes) for content, notes in zip(contents, side_notes, strict=True)]
+        self._notes.count_once(side_notes)
+        return texts
+
+    def _render(self, content: Content, format: str, notes: ReadNotes) -> RenderedText:
+        assert not isinstance(content, str)
+        if isinstance(content, Continuation):
+            eos = self._tokenizer.eos_token or ""
+            text = content.prompt + content.response.removesuffix(eos) + eos
+            return RenderedText(text, [(len(content.prompt), len(text))] if content.response else [], is_plain=True)
+        if not format.startswith(_FORMATS_OF_TURNS):
+            content = mark_preformatted(self._template, content)
+        text, answers = render_with_answers(self._template, content, notes, self._options.allow_dropped_text)
+        if answers and self._options.kind != "samples" and not text[answers[-1][1] :].strip():
+            # TRL scores the line break after the stop token too, and a length-normalized loss depends on that.
+            answers[-1] = (answers[-1][0], len(text))
+        return RenderedText(text, answers)
 
     def _check_overlong(self, encoder: SampleEncoder) -> None:
         if self._stop_if_overlong and encoder.has_overlong:
@@ -208,4 +246,6 @@ class _CorpusBuilder:
             return f"No response fits in a sequence of {self._options.seq_len:,} tokens: raise --seq-len."
         if self._formats <= {"text"}:
             return "It is empty, or none of its texts has two tokens."
+        if self._options.kind != "samples":
+            return "Every row lacks a response or its label, or has a weight of 0."
         return "Only the assistant's responses have a loss, and all are missing, empty, marked as bad or of weight 0."

@@ -5,43 +5,62 @@ It uses the readers of the full reading, and refuses only what that would refuse
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from atoll.config.options import listed
-from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.schemas import ColumnMapping
-from atoll.data.sources import check_named_paths, first_local_part
+from atoll.data.sources import check_named_paths, first_local_part, record_error, split_columns
 from atoll.data.splits import Purpose, split_of_row, unwanted_row_splits
 
 _NUM_RECORDS = 10
 _RL_PROMPT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "question", "instruction", "text")
 
 _Sources = str | Sequence[str] | None
+_IsHeader = Callable[[Sequence[str]], bool]
+_Check = Callable[[dict[str, Any]], object]
 
 
 def check_samples(sources: _Sources, renames: Mapping[str, str], purpose: Purpose) -> None:
-    """For data that is trained or evaluated on."""
+    """For data that is trained or evaluated on. It accepts a record that any objective could read."""
+    ColumnMapping(renames)  # A wrong name is reported even if there is no source.
+    _check_first_records(sources, renames, purpose, _sample_checks)
+
+
+def _sample_checks(renames: Mapping[str, str]) -> tuple[_IsHeader, _Check]:
     columns = ColumnMapping(renames)
 
     def check(fields: dict[str, Any]) -> None:
-        if not all(map(is_blank, fields.values())):
+        if all(map(is_blank, fields.values())):
+            return
+        try:
             columns.read(fields, ReadNotes())
+        except BadRecord as error:
+            try:
+                columns.read_as("labeled", fields, ReadNotes())  # It takes pairs too.
+            except BadRecord:
+                raise error from None
 
-    _check_first_records(sources, purpose, columns.is_header, check)
+    return columns.is_header, check
 
 
 def check_prompts(sources: _Sources, renames: Mapping[str, str], as_chat: bool | None) -> None:
     """For the prompts of `generate`."""
     columns = ColumnMapping(renames)
-    _check_first_records(sources, "all", columns.has_prompt, lambda fields: columns.read_prompt(fields, as_chat))
+    checks = (columns.has_prompt, partial(columns.read_prompt, as_chat=as_chat))
+    _check_first_records(sources, renames, "all", lambda _: checks)
 
 
 def check_rl_prompts(sources: _Sources, renames: Mapping[str, str], purpose: Purpose) -> None:
     """For the prompts of `rl`, where `--columns` may give any name, since the reward function reads whole rows."""
+    _check_first_records(sources, renames, purpose, _rl_prompt_checks)
+
+
+def _rl_prompt_checks(renames: Mapping[str, str]) -> tuple[_IsHeader, _Check]:
     usual = ColumnMapping({})
     header_names = {*_RL_PROMPT_COLUMNS, *map(plain_name, renames.values())}
     renamed = {plain_name(ours): theirs for ours, theirs in renames.items() if theirs != LEAVE_OUT}
@@ -56,29 +75,30 @@ def check_rl_prompts(sources: _Sources, renames: Mapping[str, str], purpose: Pur
         if not usual.has_prompt([*fields, *renamed]):
             usual.read_prompt(fields, as_chat=None)  # It raises, and says how to name the prompt.
 
-    _check_first_records(sources, purpose, is_header, check)
+    return is_header, check
 
 
 def _check_first_records(
     sources: _Sources,
+    renames: Mapping[str, str],
     purpose: Purpose,
-    is_header: Callable[[Sequence[str]], bool],
-    check: Callable[[dict[str, Any]], object],
+    checks_for: Callable[[Mapping[str, str]], tuple[_IsHeader, _Check]],
 ) -> None:
     check_named_paths(sources, purpose)
     # The full reading may skip these rows, and a test row often has no answer.
     unwanted_splits = unwanted_row_splits(purpose, spec=None, columns_left_out=())
-    for source in listed(sources):
+    for source, own_renames in map(split_columns, listed(sources)):
+        is_header, check = checks_for(own_renames or renames)
         with suppress(OSError):  # Each verb has its own words for these.
             part = first_local_part(source, is_header, purpose)
             if part and part.text:
                 next(part.text(), None)
             elif part and part.records:
-                _check_records(part.records(), check, unwanted_splits)
+                _check_records(part.records(), check, unwanted_splits, len(listed(sources)))
 
 
 def _check_records(
-    records: Iterator[Record], check: Callable[[dict[str, Any]], object], unwanted_splits: tuple[str, ...]
+    records: Iterator[Record], check: _Check, unwanted_splits: tuple[str, ...], num_sources: int
 ) -> None:
     try:
         for place, fields in islice(records, _NUM_RECORDS):
@@ -87,7 +107,7 @@ def _check_records(
             try:
                 check(fields)
             except BadRecord as error:
-                raise UserError(f"{place}: {error}") from None
+                raise record_error(place, error, num_sources) from None
     finally:
         if isinstance(records, Generator):
             records.close()  # This ends a decoder's process now.

@@ -1,27 +1,30 @@
-"""Recognizes a record by its columns, and turns it into a text or a chat."""
+"""Recognizes a record by its columns, and turns it into a text, a chat, a preference pair or a labeled response."""
 
 import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
-from atoll.chat.messages import Chat, Message, read_template_kwargs, read_tools, read_turns
+from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
-from atoll.core.values import as_structure, as_text, is_blank, plain_name
+from atoll.core.values import as_text, is_blank, plain_name
+from atoll.data.conversation import CHOSEN_ALONE, ColumnValues, build_chat, is_written_turns, turns_in
+from atoll.data.corpus import CorpusKind
 from atoll.data.extra_columns import (
     LEAVE_OUT,
     as_context,
-    is_copied_in,
     is_good_label,
     is_weighted,
-    last_answer,
+    kto_label,
+    leave_out_flag,
     refuse_unread_input,
-    same_turns,
+    require_kto_label,
 )
-from atoll.data.splits import SPLIT_COLUMN, split_of_row
+from atoll.data.preferences import CONVERSATION_COLUMNS, SIDES, Continuation, build_sides, with_final_response_only
+from atoll.data.sources import DataSource, find_mapped_parts
+from atoll.data.splits import SPLIT_COLUMN, Purpose, split_of_row
 
 _USUAL_PAIRS = [
     ("instruction", "output"),
@@ -39,6 +42,7 @@ _OPTIONAL_COLUMNS = (
 )
 _PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "instruction", "text")
 """In order of preference, for a row that is read without its answer."""
+_PAIR_PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "instruction", "input", "text")
 _CHAT_COLUMNS = ("system", "tools", "input", "context", "history", "chat_template_kwargs")
 _KNOWN_COLUMNS = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), *_OPTIONAL_COLUMNS]))
 _ALIASES = {
@@ -48,19 +52,29 @@ _ALIASES = {
     "passage": "context",
     "kto_tag": "label",
     **dict.fromkeys(("loss_weight", "sample_weight"), "weight"),
-    "chosen_response": "chosen",
-    "rejected_response": "rejected",
+    **dict.fromkeys(("chosen_response", "preferred_output"), "chosen"),
+    **dict.fromkeys(("rejected_response", "non_preferred_output"), "rejected"),
 }
-_LIST_OF_TEXTS = re.compile(r'\s*\[\s*("|\]\s*$)')
-_START_OF_TURNS = re.compile(
-    r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls|reasoning_content)["']""", re.IGNORECASE
-)
-_SPEAKER = re.compile(
-    r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model|function_call)["']""", re.IGNORECASE
-)
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+")
 
-_ColumnValues = dict[str, tuple[Any, str]]
-"""By atoll's name, a column's value and what errors call it."""
+Content = str | Chat | Continuation
+
+
+class Example(NamedTuple):
+    """What becomes one row of a corpus."""
+
+    contents: tuple[Content, ...]
+    """One, or the chosen and the rejected one."""
+    label: bool | None = None
+
+
+class _SelectedColumns(NamedTuple):
+    """A record, divided into what its schema reads and the rest."""
+
+    given: ColumnValues
+    columns: dict[str, str]
+    """By atoll's name, the file's."""
+    unread: dict[str, Any]
 
 
 class ColumnMapping:
@@ -89,17 +103,123 @@ class ColumnMapping:
             )
 
     def is_header(self, names: Sequence[str]) -> bool:
-        return self._find_schema(self._match_columns(names)) is not None
+        matched = self._match_columns(names)
+        return self._find_schema(matched) is not None or self._has_chosen(matched)
 
-    def read(self, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, str | Chat]:
-        """The name of the record's schema, and its content."""
+    def kind_of(self, fields: dict[str, Any]) -> CorpusKind | None:
+        """The kind of corpus that a record asks for. None if later records must tell."""
+        matched = self._match_columns(fields)
+        if self._is_pair(fields, matched):
+            return "samples" if self.renames.keys() & set(_ANSWER_COLUMNS) else "pairs"
+        schema = self._labeled_schema(matched)
+        if schema is None:
+            return "samples"
+        column = matched["label"][0]
+        value = fields[column]
+        if is_blank(value):
+            return None
+        if "label" in self.renames or plain_name(column) == "kto_tag" or plain_name(str(value)) in ("true", "false"):
+            return "labeled"
+        # Words such as 1 and 0 may name classes, unless the columns are those of TRL's KTO data.
+        if kto_label(value) is None or schema != ("prompt", "completion"):
+            return "samples"
+        return None if kto_label(value) else "labeled"
+
+    def read_as(self, kind: CorpusKind, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, list[Example]]:
+        """The name of the record's schema, and the rows that it gives a corpus of this kind."""
+        if kind == "samples":
+            format, content = self.read(fields, notes)
+            return format, [Example((content,))]
+        matched = self._match_columns(fields)
+        if self._is_pair(fields, matched):
+            format, (chosen, rejected) = self._read_pair(fields, matched, notes)
+            if kind == "pairs":
+                return format, [Example((chosen, rejected))]
+            notes.count("Preference pairs that are split into a desirable and an undesirable sample")
+            return format, [Example((chosen,), True), Example((rejected,), False)]
+        schema = self._labeled_schema(matched)
+        if kind == "pairs" or schema is None:
+            raise self._wrong_kind_error(kind, fields, matched)
+        return self._read_labeled(schema, fields, matched, notes)
+
+    def read(self, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, Content]:
+        """The name of the record's schema, and what supervised fine-tuning trains on."""
         matched = self._match_columns(fields)
         schema = self._find_schema(matched)
+        if schema is None and self._has_chosen(matched):
+            notes.count(CHOSEN_ALONE)
+            format, sides = self._read_pair(fields, matched, notes)
+            return format, sides[0]
         if schema is None:
             raise self._unknown_columns_error(fields)
-        used = [*schema, *(name for name in self._optional_columns(schema) if name in matched)]
+        row = self._select(fields, matched, schema, self._optional_columns(schema), notes)
+        if schema == ("text",):
+            return "text", as_text(*row.given["text"])
+
+        chat = self._read_chat(schema, row, notes)
+        if "label" in row.given:
+            if not is_good_label(row.given["label"][0], row.columns["label"], "label" in self.renames):
+                notes.count("Rows whose label marks a bad response")
+                chat = chat._replace(messages=as_context(chat.messages))
+        return _format_name(schema), _weighted(chat, row)
+
+    def _read_chat(self, schema: tuple[str, ...], row: _SelectedColumns, notes: ReadNotes) -> Chat:
+        chat = build_chat(schema, row.given, notes)
+        is_guessed_pair = len(schema) > 1 and schema[0] not in self.renames
+        refuse_unread_input(row.unread, chat.messages, is_guessed_pair)
+        return chat
+
+    def _read_labeled(
+        self, schema: tuple[str, ...], fields: dict[str, Any], matched: dict[str, list[str]], notes: ReadNotes
+    ) -> tuple[str, list[Example]]:
+        is_plain = schema[0] == "text"
+        optional = ["label", "weight"] if is_plain else self._optional_columns(schema)
+        row = self._select(fields, matched, schema, [name for name in optional if name not in SIDES], notes)
+        format = _format_name([*schema, "label"])
+        if "label" not in row.given:
+            notes.count("Rows left out because their label is empty")
+            return format, []
+        label = require_kto_label(row.given["label"][0], row.columns["label"])
+        content: Chat | Continuation
+        if is_plain:
+            content = Continuation(as_text(*row.given["text"]), as_text(*row.given["completion"]))
+        else:
+            content = with_final_response_only(self._read_chat(schema, row, notes))
+        return format, [Example((_weighted(content, row),), label)]
+
+    def _read_pair(
+        self, fields: dict[str, Any], matched: dict[str, list[str]], notes: ReadNotes
+    ) -> tuple[str, list[Chat | Continuation]]:
+        named = [name for name in _PROMPT_COLUMNS if name in self.renames]
+        present = named or [name for name in _PAIR_PROMPT_COLUMNS if name in matched]
+        filled = [name for name in present if not is_blank(fields[matched[name][0]])]
+        prompt = next(iter(filled or present), None)
+        schema = tuple(name for name in (prompt, *SIDES) if name and name in matched)
+        copies = ("input", "history") if prompt in CONVERSATION_COLUMNS else ()
+        optional = [name for name in (*_CHAT_COLUMNS, "weight") if name not in (*schema, *copies)]
+        row = self._select(fields, matched, schema, optional, notes)
+        is_guessed = prompt not in (None, *CONVERSATION_COLUMNS, *self.renames)
+        if prompt is None and not any(turns_in(*row.given[name]) for name in schema):
+            _refuse_unnamed_prompt(row)
+        sides = build_sides(prompt, row.given)
+        if isinstance(sides[0], Chat):
+            refuse_unread_input(row.unread, sides[0].messages, is_guessed)
+        else:
+            _refuse_chat_columns(row)
+            refuse_unread_input(row.unread, [{"content": sides[0].prompt}], is_guessed)
+        return _format_name(schema), [_weighted(side, row) for side in sides]
+
+    def _select(
+        self,
+        fields: dict[str, Any],
+        matched: dict[str, list[str]],
+        required: Sequence[str],
+        optional: Sequence[str],
+        notes: ReadNotes,
+    ) -> _SelectedColumns:
+        used = [*required, *(name for name in optional if name in matched)]
         for name in used:
-            if name not in schema:
+            if name not in required:
                 matched[name] = _distinct_columns(matched[name], fields)
             if len(matched[name]) > 1:
                 raise _ambiguous_columns_error(name, matched[name])
@@ -111,22 +231,45 @@ class ColumnMapping:
         given = {
             name: (fields[column], repr(column))
             for name, column in columns.items()
-            if name in schema or not is_blank(fields[column])
+            if name in required or not is_blank(fields[column])
         }
-        if schema == ("text",):
-            return "text", as_text(*given["text"])
-
-        chat = _build_chat(schema, given, notes)
         unread = {name: value for name, value in unread.items() if plain_name(name) not in self.left_out}
-        is_guessed_pair = len(schema) > 1 and schema[0] not in self.renames
-        refuse_unread_input(unread, chat.messages, is_guessed_pair)
-        if "label" in given and not is_good_label(given["label"][0], columns["label"], "label" in self.renames):
-            notes.count("Rows whose label marks a bad response")
-            chat = chat._replace(messages=as_context(chat.messages))
-        if "weight" in given and not is_weighted(given["weight"][0], columns["weight"]):
-            chat = chat._replace(messages=as_context(chat.messages))
-        schema_name = "sharegpt" if schema == ("conversations",) else "/".join(schema)
-        return schema_name, chat
+        return _SelectedColumns(given, columns, unread)
+
+    def _has_chosen(self, matched: Mapping[str, object]) -> bool:
+        """Whether the columns are those of a preference pair, which may lack its rejected response."""
+        if "chosen" not in matched or not all(name in matched for name in self.renames):
+            return False
+        return any(name in matched for name in ("rejected", *_PAIR_PROMPT_COLUMNS))
+
+    def _is_pair(self, fields: dict[str, Any], matched: dict[str, list[str]]) -> bool:
+        if not (self._has_chosen(matched) and "rejected" in matched):
+            return False
+        # Beside a response in another column, a flag or a score under these names is no response.
+        schema = self._find_schema(matched)
+        has_other_response = schema is not None and (len(schema) > 1 or _ends_in_response(fields, matched, schema[0]))
+        return not (has_other_response and all(_is_flag_or_score(fields[matched[name][0]]) for name in SIDES))
+
+    def _labeled_schema(self, matched: Mapping[str, object]) -> tuple[str, ...] | None:
+        schema = self._find_schema(matched) if "label" in matched else None
+        if schema == ("text",):
+            return ("text", "completion") if "text" in self.renames and "completion" in matched else None
+        return schema
+
+    def _wrong_kind_error(self, kind: CorpusKind, fields: dict[str, Any], matched: Mapping[str, object]) -> BadRecord:
+        if any(name not in matched for name in self.renames):
+            return self._unknown_columns_error(fields)
+        if kind == "pairs":
+            needed = "preference pairs, with `chosen` and `rejected`"
+            example = "chosen=YOURS,rejected=YOURS"
+        else:
+            needed = "a prompt and a response with a `label`, or preference pairs"
+            example = "label=YOURS" if self._find_schema(matched) else "prompt=YOURS,completion=YOURS,label=YOURS"
+        other = "kto" if self._labeled_schema(matched) else "sft"
+        return BadRecord(
+            f"the objective needs {needed}, but the columns are {_quoted_names([name for name in fields if name])}. "
+            f"Name them with --columns {example}, or give --objective {other}."
+        )
 
     def has_prompt(self, names: Sequence[str]) -> bool:
         """As `is_header`, for a table that need have no answers."""
@@ -153,10 +296,10 @@ class ColumnMapping:
         is_chat = bool(pair) if as_chat is None else as_chat
         is_chat = is_chat or asked not in ("prompt", "text") or "system" in matched or "tools" in matched
         content: str | Chat
-        if is_chat or isinstance(given[asked][0], list) or _turns_in(*given[asked]):
+        if is_chat or isinstance(given[asked][0], list) or turns_in(*given[asked]):
             schema = (asked,) if asked in ("messages", "conversations") else (asked, "completion")
             used = [asked, *(name for name in self._optional_columns(schema) if name in _CHAT_COLUMNS)]
-            content = _build_chat(schema, {name: given[name] for name in used if name in given}, ReadNotes())
+            content = build_chat(schema, {name: given[name] for name in used if name in given}, ReadNotes())
         else:
             used = [asked, "input"]
             content = "\n\n".join(as_text(*given[name]) for name in used if name in given)
@@ -213,16 +356,15 @@ class ColumnMapping:
         else:
             problem = (
                 f"the columns {_quoted_names(names)} are not ones that atoll knows: text; messages; conversations; "
-                "instruction and output; prompt and completion; question and answer."
+                "instruction and output; prompt and completion; question and answer; chosen and rejected."
             )
         # Columns of words are likelier to be the content than columns of numbers or ids.
         wordy = [name for name in names if isinstance(fields[name], str) and " " in fields[name].strip()]
         lists = [name for name in names if isinstance(fields[name], list) and fields[name]]
         first, *rest = [name[:40] for name in (wordy if len(wordy) > 1 else names)] or ["YOURS"]
-        asked = [name for name in names if plain_name(name) in ("prompt", "question", "instruction", "input")]
         chosen = next((name for name in names if _ALIASES.get(plain_name(name), plain_name(name)) == "chosen"), None)
-        if chosen:
-            example = _preference_example(chosen, fields, asked or wordy)
+        if chosen and not missing:
+            example = _preference_example(chosen, fields, wordy)
         elif lists and isinstance(fields[lists[0]][0], dict):
             if self.is_header(list(fields[lists[0]][0])):
                 return BadRecord(f"the records are inside {lists[0]!r}. Save that list as the whole file.")
@@ -232,9 +374,65 @@ class ColumnMapping:
         return BadRecord(f"{problem} Say which is which, as in --columns {shlex.quote(example)}")
 
 
-def _prompt_values(fields: dict[str, Any], matched: dict[str, list[str]]) -> _ColumnValues:
+def find_training_parts(
+    sources: str | Sequence[str], columns: Mapping[str, str], notes: ReadNotes, purpose: Purpose, is_hashed: bool = True
+) -> list[DataSource]:
+    """Read each part with `ColumnMapping(part.columns)`."""
+    return find_mapped_parts(sources, columns, lambda own: ColumnMapping(own).is_header, notes, purpose, is_hashed)
+
+
+def _format_name(schema: Sequence[str]) -> str:
+    return "/".join("sharegpt" if name == "conversations" else name for name in schema)
+
+
+def _weighted(content: Chat | Continuation, row: _SelectedColumns) -> Chat | Continuation:
+    """A row of weight 0 has no loss token."""
+    if "weight" not in row.given or is_weighted(row.given["weight"][0], row.columns["weight"]):
+        return content
+    if isinstance(content, Chat):
+        return content._replace(messages=as_context(content.messages))
+    return content._replace(response="")
+
+
+def _is_flag_or_score(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return False
+    return is_blank(value) or kto_label(value) is not None or bool(_NUMBER.fullmatch(str(value).strip()[:40]))
+
+
+def _ends_in_response(fields: dict[str, Any], matched: dict[str, list[str]], name: str) -> bool:
+    """A document counts as one."""
+    column = matched[name][0]
+    turns = turns_in(fields[column], repr(column))
+    return not turns or turns[-1]["role"] == "assistant"
+
+
+def _refuse_unnamed_prompt(row: _SelectedColumns) -> None:
+    """Two responses that happen to begin alike must not pass for transcripts that hold their prompt."""
+    chosen = str(row.given["chosen"][0])
+    for column, value in row.unread.items():
+        is_wordy = isinstance(value, str) and (" " in value.strip() or not value.isascii())
+        holds_turns = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        if holds_turns or (is_wordy and value.strip() not in chosen):
+            raise BadRecord(
+                f"the pair has no column that atoll knows as its prompt. If {column[:40]!r} is that, add "
+                f"--columns {shlex.quote(f'prompt={column[:40]}')}. If the responses begin with their prompt, "
+                f"add {leave_out_flag(column)}."
+            )
+
+
+def _refuse_chat_columns(row: _SelectedColumns) -> None:
+    column = next((row.columns[name] for name in _CHAT_COLUMNS if name in row.given), None)
+    if column:
+        raise BadRecord(
+            f"the pair is plain text, in which {column[:40]!r} has no place. Name the user's turn with "
+            f"--columns prompt=YOURS, or add {leave_out_flag(column)}."
+        )
+
+
+def _prompt_values(fields: dict[str, Any], matched: dict[str, list[str]]) -> ColumnValues:
     """The values that may belong to a prompt. It narrows `matched` to the one column that holds each."""
-    given: _ColumnValues = {}
+    given: ColumnValues = {}
     for name in matched.keys() & {*_PROMPT_COLUMNS, *_CHAT_COLUMNS}:
         column, *others = _distinct_columns(matched[name], fields)
         if others:
@@ -247,12 +445,12 @@ def _prompt_values(fields: dict[str, Any], matched: dict[str, list[str]]) -> _Co
 
 
 def _preference_example(chosen: str, fields: dict[str, Any], prompts: list[str]) -> str:
-    """Advice for a preference pair, which must never make `rejected` the answer."""
-    prompts = [name for name in prompts if not plain_name(name).startswith(("chosen", "rejected"))]
+    """Advice for a chosen response with neither a known prompt nor a rejected response."""
+    prompts = [name for name in prompts if not plain_name(name).startswith(SIDES)]
     value = fields[chosen]
-    holds_turns = isinstance(value, list) or (isinstance(value, str) and _is_written_turns(value))
+    holds_turns = isinstance(value, list) or (isinstance(value, str) and is_written_turns(value))
     if prompts:
-        return f"prompt={prompts[0]},completion={chosen}"
+        return f"prompt={prompts[0]}"
     return f"messages={chosen}" if holds_turns else f"text={chosen}"
 
 
@@ -271,123 +469,3 @@ def _ambiguous_columns_error(name: str, columns: list[str]) -> BadRecord:
 def _quoted_names(names: Sequence[str]) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:20])
     return f"{shown} and more" if len(names) > 20 else shown
-
-
-def _build_chat(schema: tuple[str, ...], given: _ColumnValues, notes: ReadNotes) -> Chat:
-    if len(schema) == 1:
-        messages = read_turns(*given[schema[0]])
-        _add_inputs(messages, given, schema)
-    else:
-        prompt = _prompt_turns(*given[schema[0]])
-        answer = _answer_turns(*given[schema[1]], prompt) if schema[1] in given else []
-        _add_inputs(prompt, given, schema)
-        # Answers inside a prompt are examples to follow, not targets.
-        messages = [*as_context(prompt), *answer]
-    if "chosen" in given or "rejected" in given:
-        messages = _with_preference(messages, given, notes)
-    if "history" in given and len(schema) > 1:
-        messages = [*_history_turns(*given["history"]), *messages]
-    if "system" in given:
-        messages = _with_system(messages, as_text(*given["system"]))
-    tools = read_tools(given["tools"][0]) if "tools" in given else []
-    variables = read_template_kwargs(given["chat_template_kwargs"][0]) if "chat_template_kwargs" in given else {}
-    return Chat(messages, tools, variables)
-
-
-def _add_inputs(messages: list[Message], given: _ColumnValues, schema: tuple[str, ...]) -> None:
-    """`input` and `context` follow the user's words: a prompt's last, or a conversation's first."""
-    user_turns = [turn for turn in messages if turn["role"] == "user"] or messages
-    for name in ("input", "context"):
-        if name not in given or name in schema or not user_turns:
-            continue
-        text = _input_text(*given[name])
-        if schema[0] == "instruction" or not is_copied_in(text, messages):
-            turn = user_turns[0] if len(schema) == 1 else user_turns[-1]
-            turn["content"] = "\n\n".join(filter(None, [turn["content"], text]))
-
-
-def _input_text(value: Any, what: str) -> str:
-    """A list, such as of passages or choices, gives a line for each item."""
-    if isinstance(value, str) and _LIST_OF_TEXTS.match(value):
-        with suppress(BadRecord):
-            return _input_text(as_structure(value, list, what), what)
-    try:
-        return "\n".join(as_text(item, what) for item in (value if isinstance(value, list) else [value]))
-    except BadRecord as error:
-        raise BadRecord(f"{error} To leave it out, add --columns NAME={LEAVE_OUT}.") from None
-
-
-def _with_system(messages: list[Message], system: str) -> list[Message]:
-    if not messages or messages[0]["role"] != "system":
-        return [{"role": "system", "content": system}, *messages]
-    own = messages[0]["content"]
-    if system.strip() in own:
-        return messages
-    return [{**messages[0], "content": "\n\n".join(filter(None, [system, own]))}, *messages[1:]]
-
-
-def _with_preference(messages: list[Message], given: _ColumnValues, notes: ReadNotes) -> list[Message]:
-    """Of a preference pair, only `chosen` is a good answer."""
-    answers = {
-        name: last_answer(_turns_in(*given[name]) or [{"role": "assistant", "content": given[name][0]}])
-        for name in ("chosen", "rejected")
-        if name in given
-    }
-    # A flag or a score under one of these names is no answer.
-    answers = {name: turns for name, turns in answers.items() if turns and isinstance(turns[0]["content"], str)}
-    own = last_answer(messages)
-    is_rejected = "rejected" in answers and same_turns(own, answers["rejected"])
-    has_good_answer = bool(own) and own[-1]["role"] == "assistant" and not is_rejected
-    if not answers or has_good_answer or same_turns(own, answers.get("chosen", [])):
-        return messages
-    if "chosen" not in answers:
-        return as_context(messages)
-    notes.count("Preference pairs that are trained on their `chosen` response alone")
-    prompt = messages[: len(messages) - len(own)] if is_rejected else messages
-    return [*as_context(prompt), *read_turns(answers["chosen"], given["chosen"][1])]
-
-
-def _prompt_turns(value: Any, what: str) -> list[Message]:
-    return _turns_in(value, what) or [{"role": "user", "content": as_text(value, what)}]
-
-
-def _answer_turns(value: Any, what: str, prompt: list[Message]) -> list[Message]:
-    turns = _turns_in(value, what)
-    if len(turns) > len(prompt) and same_turns(turns[: len(prompt)], prompt):
-        turns = turns[len(prompt) :]
-    # Text that holds a whole dialogue in JSON is what the model is to write.
-    if turns and (turns[0]["role"] == "assistant" or not isinstance(value, str)):
-        return turns
-    return [{"role": "assistant", "content": as_text(value, what)}]
-
-
-def _turns_in(value: Any, what: str) -> list[Message]:
-    """The turns in a list or a table's cell. Text gives none."""
-    if isinstance(value, str) and _is_written_turns(value):
-        value = as_structure(value, list if value.lstrip().startswith("[") else dict, f"{what}, which holds turns,")
-        if not all(map(_is_turn, value if isinstance(value, list) else [value])):
-            return []
-    if _is_turn(value):
-        value = [value]
-    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        return read_turns(value, what)
-    return []
-
-
-def _is_turn(value: Any) -> bool:
-    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"})
-
-
-def _is_written_turns(cell: str) -> bool:
-    return bool(_START_OF_TURNS.match(cell) and cell.rstrip().endswith(("]", "}")) and _SPEAKER.search(cell))
-
-
-def _history_turns(value: Any, what: str) -> list[Message]:
-    messages = []
-    for pair in as_structure(value, list, what):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise BadRecord(f"each item of {what} must be a list of a prompt and its response.")
-        prompt = _prompt_turns(pair[0], what)
-        messages += [*prompt, *_answer_turns(pair[1], what, prompt)]
-    return messages

@@ -4,17 +4,18 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from atoll.config.options import listed
+from atoll.config.options import column_names, listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
 from atoll.core.owned_files import written_by_atoll
 from atoll.core.records import ReadNotes, Record
-from atoll.core.values import is_blank
+from atoll.core.values import is_blank, plain_name
+from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
@@ -56,6 +57,10 @@ class DataSource(NamedTuple):
     name: str = ""
     split_spec: str | None = None
     """The SPLIT of `PATH::SPLIT` or `owner/name::SPLIT`, if the user wrote one."""
+    source: int = 0
+    """The position, in the list of sources, of the one that it belongs to."""
+    columns: Mapping[str, str] = {}
+    """Its source's own column mapping, or else `--columns`."""
 
 
 def find_parts(
@@ -64,13 +69,51 @@ def find_parts(
     notes: ReadNotes,
     purpose: Purpose = "all",
 ) -> list[DataSource]:
-    """For training or evaluation, folders and globs leave out the files that are named for the other."""
+    """As `find_mapped_parts`, for a caller that reads all sources with the same columns."""
+    for source in listed(sources):
+        if split_columns(source)[1] is not None:
+            raise UserError(f"{source} cannot have columns of its own here. Give them with --columns.")
+    return find_mapped_parts(sources, {}, lambda _: is_header, notes, purpose)
+
+
+def find_mapped_parts(
+    sources: str | Sequence[str],
+    columns: Mapping[str, str],
+    header_test: Callable[[Mapping[str, str]], Callable[[Sequence[str]], bool]],
+    notes: ReadNotes,
+    purpose: Purpose,
+    is_hashed: bool = True,
+) -> list[DataSource]:
+    """For training or evaluation, folders and globs leave out the files that are named for the other.
+
+    `header_test` gives, for a column mapping, the function that recognizes a table's header.
+    """
     check_named_paths(sources, purpose)
-    open_file = partial(_open_file, is_header=is_header, decoder=Decoder())
-    parts = [part for source in listed(sources) for part in _source_parts(source, open_file, notes, purpose)]
+    decoder = Decoder()
+    parts = []
+    for index, (source, own_columns) in enumerate(map(split_columns, listed(sources))):
+        mapping = own_columns or columns
+        open_file = partial(_open_file, is_header=header_test(mapping), decoder=decoder, is_hashed=is_hashed)
+        found = _source_parts(source, open_file, notes, purpose)
+        parts += [part._replace(source=index, columns=mapping) for part in found]
     if len(parts) > 1:
         notes.count("Files read", len(parts))
     return parts
+
+
+def split_columns(source: str) -> tuple[str, dict[str, str] | None]:
+    """`SOURCE::NAME=COLUMN,...` as the source and its own column mapping."""
+    rest, _, mapping = source.rpartition("::")
+    if not rest or "=" not in mapping or os.path.lexists(os.path.expanduser(source)):  # noqa: PTH111 (as below)
+        return source, None
+    return rest, column_names(mapping)
+
+
+def record_error(place: str, error: BadRecord, num_sources: int) -> UserError:
+    """Advice to use `--columns` would change how the other sources are read too."""
+    if num_sources > 1 and "--columns" in str(error):
+        return UserError(f"{place}: {error}\nTo map the columns of one source alone, write it as PATH::NAME=COLUMN,...")
+    return UserError(f"{place}: {error}")
 
 
 def check_named_paths(sources: str | Sequence[str] | None, purpose: Purpose) -> None:
@@ -104,7 +147,8 @@ def select_rows(
 
     for part in parts:
         if part.records:
-            unwanted = unwanted_row_splits(purpose, part.split_spec, columns_left_out)
+            own_left_out = [plain_name(name) for name, column in part.columns.items() if column == LEAVE_OUT]
+            unwanted = unwanted_row_splits(purpose, part.split_spec, [*columns_left_out, *own_left_out])
             yield part._replace(records=partial(wanted_records, part.records, unwanted))
         else:
             has_data = True
@@ -156,6 +200,7 @@ def _has_v1_suffix(path: Path) -> bool:
 
 def local_path(source: str) -> tuple[Path, str | None]:
     """The file, folder or glob that `source` would name on this machine, and the SPLIT of `PATH::SPLIT`."""
+    source, _ = split_columns(source)
     expanded = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     path, _, split = expanded.rpartition("::")
     if path and re.fullmatch(SPLIT_PATTERN, split) and not Path(expanded).exists():
