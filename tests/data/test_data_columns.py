@@ -125,12 +125,8 @@ def test_of_a_preference_pair_only_the_chosen_answer_is_trained_on(tmp_path, rec
             "instruction",
             [[user("q\n\ni"), assistant("a")], [user("q"), assistant("a")]],
         ),
-        ({"rejected": "b c", "prompt": "q", "chosen": "a"}, "rejected", [[user("q"), assistant("a")]]),
-        (
-            {"query": "q r", "rejected_response": "b c", "chosen_response": "a b"},
-            "query",
-            [[user("q r"), assistant("a b")]],
-        ),
+        (PAIR | {"label": "FALSCH"}, "label", [[user("q"), assistant("a", weight=0)], [user("q"), assistant("a")]]),
+        ({"query": "q r", "chosen_response": "a b"}, "query", [[user("q r"), assistant("a b")]]),
     ],
 )
 def test_other_columns_are_refused_by_name_and_each_advice_works(record, column, results):
@@ -145,12 +141,12 @@ def test_turns_in_the_notation_of_python_are_refused():
         turns({"prompt": str([user("q")]), "completion": "a"})
 
 
-def test_no_advice_makes_a_rejected_transcript_the_answer():
-    with pytest.raises(UserError, match=r"--columns text=chosen$"):
-        turns({"chosen": "Human: q Assistant: good", "rejected": "Human: q Assistant: bad"})
+def test_a_rejected_transcript_is_never_the_answer(tmp_path):
+    record = {"rejected": "Human: q Assistant: bad", "chosen": "Human: q Assistant: good"}
+    assert answers_of(load(tmp_path / "a.jsonl", [record])) == [" good"]
 
 
 def test_a_label_that_the_user_names_must_say_good_or_bad():
     assert turns(PAIR | {"ok": "Yes"}, label="ok") == [user("q"), assistant("a")]
-    with pytest.raises(UserError, match="'ok' is 'falsch', but a label must be true or false"):
-        turns(PAIR | {"ok": "FALSCH"}, label="ok")
+    with pytest.raises(UserError, match="'ok' is 'maybe', but a label must be true or false"):
+        turns(PAIR | {"ok": "Maybe"}, label="ok")

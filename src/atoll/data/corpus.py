@@ -20,6 +20,8 @@ from atoll.core.files import sha256
 CorpusKind = Literal["samples", "pairs", "labeled"]
 """What a row is: a sample; a chosen and a rejected sample; or a sample that is labeled as desirable or undesirable."""
 
+ROW_NAMES: dict[CorpusKind, str] = {"samples": "samples", "pairs": "preference pairs", "labeled": "labeled samples"}
+"""What messages call the rows."""
 VERSIONS: dict[CorpusKind, int] = {"samples": 1, "pairs": 2, "labeled": 2}
 MANIFEST_FILE = "corpus.json"
 IDS_FILE = "ids.bin"

@@ -13,16 +13,17 @@ LEAVE_OUT = "-"
 _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 _PARTS_OF_A_PROMPT = ("choices", "options", "documents", "contexts")
 _REQUESTS = ("instruction", "question")
-_BAD_LABELS = ("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected")
-_GOOD_LABELS = ("true", "1", "1.0", "yes", "good", "desirable", "chosen")
-_KTO_LABELS = {
-    **dict.fromkeys((*_GOOD_LABELS, "+1", "y", "t", "up", "thumbs up", "thumbs_up", "\N{THUMBS UP SIGN}"), True),
-    **dict.fromkeys((*_BAD_LABELS, "false", "n", "f", "down", "thumbs down", "thumbs_down"), False),
-    "\N{THUMBS DOWN SIGN}": False,
-    # As Excel writes true and false to CSV in German, French, Spanish, Italian, Portuguese and Dutch.
-    **dict.fromkeys(("wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"), True),
-    **dict.fromkeys(("falsch", "faux", "falso", "onwaar"), False),
-}
+_BAD_LABELS = (
+    *("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected"),
+    *("thumbs down", "thumbs_down", "\N{THUMBS DOWN SIGN}"),
+    *("falsch", "faux", "falso", "onwaar"),  # As Excel writes false to CSV in other languages.
+)
+_GOOD_LABELS = (
+    *("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "y", "t", "up"),
+    *("thumbs up", "thumbs_up", "\N{THUMBS UP SIGN}"),
+    *("wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"),
+)
+_KTO_LABELS = dict.fromkeys(_GOOD_LABELS, True) | dict.fromkeys((*_BAD_LABELS, "false", "n", "f", "down"), False)
 _SHORTEST_COPY = 20
 """A shorter text may occur in a prompt by chance."""
 

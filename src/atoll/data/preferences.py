@@ -138,11 +138,9 @@ def _continuations(prompt: tuple[Any, str] | None, sides: Sequence[tuple[Any, st
         return [Continuation(as_text(*prompt), text) for text in texts]
     if not all(texts):
         return [Continuation("", "") for _ in texts]
-    shared = os.path.commonprefix(texts)
-    if shared in texts:
-        shared = shared[:-1]  # Each response keeps a character.
-    else:
-        shared = shared.removesuffix(" ")  # The space belongs to the first word of each response.
+    shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    # Each response keeps at least a character, and the space before its first word.
+    shared = shared[:-1] if shared in texts else shared.removesuffix(" ")
     if len(texts) < 2 or not shared.strip():
         raise _no_prompt_error()
     return [Continuation(shared, text[len(shared) :]) for text in texts]

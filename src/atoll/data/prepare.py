@@ -174,7 +174,7 @@ class _CorpusBuilder:
         notes.count(f"{rows} longer than {seq_len:,} tokens that are dropped", encoder.num_dropped)
         lack = "a response has" if kind == "pairs" else "they have"
         notes.count(f"{rows} left out because {lack} no loss token", encoder.num_without_loss)
-        notes.count("Pairs whose two responses have the same tokens, and so show no preference", encoder.num_equal_pairs)
+        notes.count("Pairs whose responses have the same tokens, and so show no preference", encoder.num_equal_pairs)
         if not writer.num_rows:
             raise UserError(f"{', '.join(self._sources)} has no loss token. {self._explain_no_loss_tokens(encoder)}")
         format = "+".join(sorted(self._formats))

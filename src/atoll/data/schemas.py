@@ -157,10 +157,10 @@ class ColumnMapping:
             return "text", as_text(*row.given["text"])
 
         chat = self._read_chat(schema, row, notes)
-        if "label" in row.given:
-            if not is_good_label(row.given["label"][0], row.columns["label"], "label" in self.renames):
-                notes.count("Rows whose label marks a bad response")
-                chat = chat._replace(messages=as_context(chat.messages))
+        label = row.given.get("label")
+        if label and not is_good_label(label[0], row.columns["label"], "label" in self.renames):
+            notes.count("Rows whose label marks a bad response")
+            chat = chat._replace(messages=as_context(chat.messages))
         return _format_name(schema), _weighted(chat, row)
 
     def _read_chat(self, schema: tuple[str, ...], row: _SelectedColumns, notes: ReadNotes) -> Chat:

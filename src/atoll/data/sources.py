@@ -13,7 +13,7 @@ from atoll.config.options import column_names, listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
 from atoll.core.owned_files import written_by_atoll
-from atoll.core.records import ReadNotes, Record
+from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.readers.arrow import read_arrow, saved_shards

@@ -26,6 +26,7 @@ from atoll.training.artifacts.base_weights import find_cached_base
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.run_start import RunStart
 from atoll.training.job import DEFAULT_MODEL, USUAL_SEQ_LEN, Job, require_data
+from atoll.training.job.inputs import with_objective_from_columns
 from atoll.training.telemetry.logger import read_lines
 
 _RUNS = Path("runs")
@@ -49,6 +50,8 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
         defaults = _defaults_of(earlier)
         for day in _template_dates(earlier, config):
             tried = _with_defaults(dataclasses.replace(config, model=model, template_date=day), defaults)
+            if _had_supervised_default(earlier, defaults, tried):
+                tried = _as_supervised(tried, jobs, prepare)
             if tried not in jobs:
                 jobs[tried] = prepare(tried)
             job = _with_recorded_adapter(jobs[tried], earlier, tried, prepare)
@@ -67,8 +70,32 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
     is_refused = config.out and RunDirectory(config.out).has_begun
     reusable = (job for tried, job in jobs.items() if is_refused or _is_as_given(job, tried, config))
     job = next(reusable, None) or prepare(config)
-    defaults = {} if config.seq_len else {"seq_len": job.config.seq_len}
+    defaults = {"objective": "auto"} | ({} if config.seq_len else {"seq_len": job.config.seq_len})
     return _with_folder(job), RunStart.of(job, config.model, defaults)
+
+
+def _had_supervised_default(earlier: _EarlierRun, defaults: dict[str, Any], config: TrainConfig) -> bool:
+    """Whether the earlier run began when `--objective auto` meant sft, and the columns now ask for another."""
+    if "objective" in defaults or "objective" in earlier.identity:
+        return False
+    try:
+        return with_objective_from_columns(config, "train").objective != config.objective
+    except UserError:  # The options may suit sft alone.
+        return config.objective == "auto"
+
+
+def _as_supervised(
+    config: TrainConfig, jobs: dict[TrainConfig, Job], prepare: Callable[[TrainConfig], Job]
+) -> TrainConfig:
+    """With `--objective sft`, and its job added to `jobs`. Unchanged if no earlier release can have run it so."""
+    with suppress(UserError):
+        supervised = dataclasses.replace(config, objective="sft")
+        job = jobs.get(supervised) or prepare(supervised)
+        # Those releases refused a pair beside a prompt, unless --columns made `chosen` the completion.
+        if "chosen" not in job.corpus.stats.format:
+            jobs[supervised] = job
+            return supervised
+    return config
 
 
 def _with_corrected_tokens(job: Job, earlier: _EarlierRun) -> Job:
@@ -116,7 +143,8 @@ def _open_store(url: str) -> RemoteStore:
 
 
 def _is_as_given(job: Job, tried: TrainConfig, config: TrainConfig) -> bool:
-    same_options = all(getattr(tried, name) == getattr(config, name) for name in ("model", *_RECORDED_DEFAULTS))
+    names = ("model", "objective", *_RECORDED_DEFAULTS)
+    same_options = all(getattr(tried, name) == getattr(config, name) for name in names)
     return same_options and job.config.template_date in (None, config.template_date)
 
 

@@ -13,7 +13,7 @@ from atoll.config.layout import Degrees
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core import memory_model
-from atoll.data.corpus import Corpus
+from atoll.data.corpus import ROW_NAMES, Corpus
 from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import SampleOrder
 from atoll.models.adapters.starting_folder import weights_id
@@ -170,7 +170,8 @@ class Job:
     @property
     def summary(self) -> str:
         stats = self.corpus.stats
-        return f"Read {stats.rows:,} samples: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them loss tokens."
+        rows = f"{stats.rows:,} {ROW_NAMES[self.corpus.kind]}"
+        return f"Read {rows}: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them loss tokens."
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from atoll.calibration.folder import stays_quantized
 from atoll.chat.tokenizer import ensure_template
 from atoll.config.options import listed
+from atoll.config.sections import ObjectiveOptions
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.errors import UserError
-from atoll.data.corpus import Corpus
+from atoll.data.corpus import Corpus, CorpusKind
+from atoll.data.kinds import find_kind
 from atoll.data.prepare import BUILTIN, ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.splits import Purpose
@@ -27,10 +29,14 @@ from atoll.models.loading import source
 from atoll.models.loading.chat_template import read_chat_template
 from atoll.models.loading.context_length import context_length
 from atoll.models.loading.presets import PRESETS
+from atoll.training.objectives.base import make_objective
 
 DEFAULT_MODEL = "small"
 USUAL_SEQ_LEN = 2048
 _BUILTIN_SEQ_LEN = 256
+_OBJECTIVE_FOR: dict[CorpusKind, str] = {"pairs": "dpo", "labeled": "kto"}
+
+Config = TypeVar("Config", bound=EvalConfig)
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,15 @@ def _adapter_on_quantized_base(name: str, config: EvalConfig) -> Path | None:
     return adapter.path if stays_quantized(resolve_base(adapter, config.base, True, trusted)[1], config) else None
 
 
+def with_objective_from_columns(config: Config, purpose: Purpose) -> Config:
+    """`--objective auto` becomes dpo for preference pairs, and kto for labeled responses. Otherwise it stays."""
+    if getattr(config, "objective", None) != "auto" or not config.data or getattr(config, "teacher", None):
+        return config
+    kind = find_kind(config.data, config.column_names(), purpose)
+    changes: dict[str, Any] = {"objective": _OBJECTIVE_FOR.get(kind, "auto")}
+    return config if kind == "samples" else dataclasses.replace(config, **changes)
+
+
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> JobInputs:
     """With --ladder, the folder and the config are the converted model's."""
     source.quiet_libraries()
@@ -117,7 +132,9 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(USUAL_SEQ_LEN if config.data else _BUILTIN_SEQ_LEN, limit)
     today = date.fromisoformat(config.template_date) if config.template_date else date.today()
-    reading = ReadOptions(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text)
+    objective = make_objective(config) if isinstance(config, ObjectiveOptions) else None
+    kind: CorpusKind = getattr(objective, "corpus_kind", "samples")
+    reading = ReadOptions(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text, kind)
     notes = [note] if note else []
     return JobInputs(folder, model_config, tokenizer, reading, notes)
 

@@ -11,7 +11,7 @@ from atoll.config.sweep import checked_variants
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL
-from atoll.data.sources import local_path
+from atoll.data.sources import local_path, split_columns
 from atoll.models.adapters.starting_folder import weights_id
 from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.ladder import ladder_layers
@@ -20,16 +20,28 @@ from atoll.models.loading.presets import PRESETS
 from atoll.training import sync_options
 from atoll.training.adapter_options import with_adapter_options, with_tokens_to_train
 from atoll.training.job.base import Job
-from atoll.training.job.inputs import DEFAULT_MODEL, JobInputs, find_model, open_training_inputs
+from atoll.training.job.inputs import (
+    DEFAULT_MODEL,
+    JobInputs,
+    find_model,
+    open_training_inputs,
+    with_objective_from_columns,
+)
 
 _ZO_LR_TIMES_PARAMETERS = 4000
 """A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
 
 
 def prepare_job(
-    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], JobInputs] = open_training_inputs
+    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], JobInputs] | None = None
 ) -> Job:
-    """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
+    """Without `weights`, as in a dry run, they are neither downloaded nor hashed.
+
+    An `opener` reads the data in a way of its own, so the columns do not choose the objective.
+    """
+    if opener is None:
+        config = with_objective_from_columns(config, "train")
+        opener = open_training_inputs
     runs = checked_variants(config)
     sync_options.check_fleet(config, len(runs))
     folder = find_model(config, weights)
@@ -156,9 +168,11 @@ def model_id(name: str, folder: Path) -> str:
 
 def _absolute_sources(sources: str | Sequence[str]) -> tuple[str, ...]:
     names = []
-    for name in listed(sources):
+    for given in listed(sources):
+        name, _ = split_columns(given)
         path, split = local_path(name)
-        names.append(f"{_absolute(str(path))}::{split}" if split else _absolute(name))
+        absolute = f"{_absolute(str(path))}::{split}" if split else _absolute(name)
+        names.append(absolute + given.removeprefix(name))
     return tuple(names)
 
 
