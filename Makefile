@@ -24,6 +24,7 @@ demo: .venv/.base
 
 docs: .venv/.base
 	$(BIN)/python scripts/options_page.py
+	$(BIN)/python scripts/api_stub.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,46 +3,53 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from atoll.core.errors import AtollError, UserError
+from atoll.core.errors import AtollError, StopTraining, UserError
 
 if TYPE_CHECKING:
-    from atoll.api import (
-        ExportConfig,
-        GenerateConfig,
-        PlanConfig,
-        RlConfig,
-        ServeConfig,
-        TrainConfig,
-        TrainResult,
-        export,
-        generate,
-        plan,
-        rl,
-        serve,
-        train,
-    )
+    from atoll.api.background import Server
+    from atoll.api.public import evaluate, export, generate, plan, prepare_data, rl, serve, start_server, train
+    from atoll.config.export import ExportConfig
+    from atoll.config.plan import PlanConfig
+    from atoll.config.rl import RlConfig
+    from atoll.config.serve import GenerateConfig, ServeConfig
+    from atoll.config.train import EvalConfig, TrainConfig
+    from atoll.training.objectives.base import Objective
+    from atoll.training.result import TrainResult
 
 __all__ = [
     "AtollError",
+    "EvalConfig",
     "ExportConfig",
     "GenerateConfig",
+    "Objective",
     "PlanConfig",
     "RlConfig",
     "ServeConfig",
+    "Server",
+    "StopTraining",
     "TrainConfig",
     "TrainResult",
     "UserError",
+    "evaluate",
     "export",
     "generate",
     "plan",
+    "prepare_data",
     "rl",
     "serve",
+    "start_server",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Late, so that `atoll --help` answers at once.
-    if name in __all__:
-        return getattr(import_module("atoll.api"), name)
-    raise AttributeError(f"module 'atoll' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'atoll' has no attribute {name!r}")
+    if name == "Objective":  # It alone needs torch.
+        return import_module("atoll.training.objectives.base").Objective
+    return getattr(import_module("atoll.api.public" if name.islower() else "atoll.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

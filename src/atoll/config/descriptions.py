@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import inspect
-import textwrap
+import sys
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -97,11 +97,16 @@ def _leaves(annotation: Any) -> list[Any]:
 @cache
 def _docstrings(owner: type) -> dict[str, str]:
     """Python keeps no docstring of an attribute, so they are read from the source."""
-    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-    assert isinstance(definition, ast.ClassDef)
     found = {}
-    for pair in pairwise(definition.body):
+    for pair in pairwise(_class_definitions(owner.__module__)[owner.__name__].body):
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 found[name] = " ".join(text.split())
     return found
+
+
+@cache
+def _class_definitions(module: str) -> dict[str, ast.ClassDef]:
+    """`inspect.getsource` of a class would parse the whole module for each one."""
+    statements = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {each.name: each for each in statements if isinstance(each, ast.ClassDef)}

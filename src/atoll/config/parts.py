@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from atoll.core import python_objects
 from atoll.core.errors import UserError
 
 PLUGINS_VARIABLE = "ATOLL_PLUGINS"
@@ -28,12 +29,15 @@ class PartSpec:
 
     @classmethod
     def of(cls, part: Any) -> "PartSpec":
+        if reference := python_objects.reference_for(part):
+            is_sent_whole = python_objects.get(python_objects.name_in(reference)) is part
+            return cls(reference, {} if is_sent_whole else dataclasses.asdict(part))
         return cls(type(part).__module__.rpartition(".")[2], dataclasses.asdict(part))
 
 
 @dataclass(frozen=True)
 class PartFolder:
-    """A folder below `training/`, in which each file defines one part."""
+    """A folder below `training/`, in which each file defines one part. A Python caller may also give its own."""
 
     name: str
     flag: str
@@ -48,11 +52,18 @@ class PartFolder:
 
     def check(self, name: str, *also_allowed: str) -> None:
         names = sorted([*self.files(), *also_allowed])
-        if name not in names:
+        # A stored config with a reference must open, although the object is gone.
+        if name not in names and not python_objects.is_reference(name):
             raise UserError(f"{self.flag} cannot be {name!r}. Give one of {', '.join(names)}.")
 
     def load(self, name: str, base: type[Part]) -> type[Part]:
         """The one subclass of `base` that the file defines."""
+        if python_objects.is_reference(name):
+            given = python_objects.get(python_objects.name_in(name))
+            kind = given if inspect.isclass(given) else type(given)
+            if not issubclass(kind, base):
+                raise UserError(f"{self.flag} must be a name or an atoll.{base.__name__}, and is a {kind.__name__}.")
+            return kind
         self.check(name)
         module = self._import(name)
         classes = inspect.getmembers(module, inspect.isclass)
@@ -62,7 +73,12 @@ class PartFolder:
         return found[0]
 
     def make(self, spec: PartSpec, base: type[Part]) -> Part:
-        return self.load(spec.name, base)(**spec.settings)
+        return self.given_instance(spec.name, base) or self.load(spec.name, base)(**spec.settings)
+
+    def given_instance(self, name: str, base: type[Part]) -> Part | None:
+        """The part itself, if a Python caller has given one with its settings, and not a class."""
+        given = python_objects.get(python_objects.name_in(name)) if python_objects.is_reference(name) else None
+        return given if isinstance(given, base) else None
 
     @property
     def _own_folder(self) -> Path:

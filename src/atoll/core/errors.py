@@ -53,6 +53,10 @@ class Stopped(AtollError):
         self.exit_code = 128 + signal
 
 
+class StopTraining(Exception):
+    """A callback raises this to end the run early. The model is evaluated and exported, as after the last step."""
+
+
 def describe(error: Exception) -> str:
     """An error as a clause, without the number that Python puts before the system's words."""
     return (getattr(error, "strerror", None) or str(error)).rstrip(".")

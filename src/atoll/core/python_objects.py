@@ -79,6 +79,16 @@ def get(name: str) -> Any:
         return _held[name].value
 
 
+def reference_for(instance: Any) -> str | None:
+    """The reference under which this object, or else its class, is held."""
+    with _lock:
+        for value in (instance, type(instance)):
+            for name, held in _held.items():
+                if held.value is value:
+                    return f"{SOURCE}:{name}"
+    return None
+
+
 def for_child(*references: str) -> dict[str, Any]:
     """These objects, or else all, as JSON for `receive`. One that cannot be pickled fails only where it is used."""
     with _lock:

@@ -5,8 +5,10 @@ from typing import Any
 
 from atoll.config.rl import RlConfig
 from atoll.core.errors import UserError
+from atoll.training.callbacks import Callbacks
 from atoll.training.executors.sharded.rank_info import RankInfo, check_not_launched, launched_rank
 from atoll.training.launch.islands import IslandProgram, launch_program
+from atoll.training.launch.launcher import Launcher
 
 RUN_MODULE = "atoll.reinforcement.run"
 
@@ -21,13 +23,14 @@ def launched_trainer_rank(config: RlConfig) -> RankInfo | None:
     return rank_info
 
 
-def launch(config: RlConfig) -> dict[str, Any]:
+def launch(config: RlConfig, callbacks: Callbacks) -> dict[str, Any]:
     launched_trainer_rank(config)
     if not (config.join or (config.data and config.reward)):
         raise UserError("rl needs prompts and a reward, as in --data prompts.jsonl --reward reward.py:score.")
     if config.trainers > 1:
-        return launch_program(config.for_trainer(), IslandProgram(RUN_MODULE, asdict(config), "--trainers"))
+        program = IslandProgram(RUN_MODULE, asdict(config), "--trainers")
+        return launch_program(config.for_trainer(), program, callbacks)
 
     from atoll.reinforcement.run import run
 
-    return run(config)
+    return run(config, Launcher(callbacks))

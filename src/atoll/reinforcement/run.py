@@ -27,12 +27,12 @@ from atoll.training.result import TrainResult
 from atoll.training.telemetry.logger import read_lines
 
 
-def run(config: RlConfig) -> dict[str, Any]:
+def run(config: RlConfig, launcher: Launcher) -> dict[str, Any]:
     """As a run's only trainer, or as a worker that joins one."""
     token = given_token()
     if config.join:
         return _run_worker(config, config.join, token)
-    return _summarize(training.run(_trainer_config(config), task=RlTask(config)))
+    return _summarize(training.run(_trainer_config(config), launcher, RlTask(config)))
 
 
 def run_island(options: dict[str, Any], launcher: Launcher) -> dict[str, Any] | None:

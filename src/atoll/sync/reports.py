@@ -26,6 +26,8 @@ class FleetRequest(IntFlag):
     """For this step alone: the island is busy with an earlier checkpoint, and could not add its slice to this one."""
     VOID = 32
     """A vote against the step's sum, since others take over the samples of an island that has stalled."""
+    FINISH = 64
+    """End the run early, with its evaluation and export."""
 
 
 @dataclass(frozen=True)

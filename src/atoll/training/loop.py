@@ -69,6 +69,8 @@ class TrainingLoop:
         """The last step that this island has committed."""
         self._requests = FleetRequest.NONE
         """What any island has asked for in its reports."""
+        self._ends_early = False
+        """Whether the run ends with `step`, although the job has more."""
         self._step_s = 0.0
         self._all_reduce_s = 0.0
 
@@ -87,12 +89,16 @@ class TrainingLoop:
             self._state.measured = self._exchange.chooser.measured
             self._telemetry.clock = self._throughput.clock
 
+    @property
+    def _is_at_end(self) -> bool:
+        return self.step == self._job.steps or self._ends_early
+
     def _train(self) -> None:
         state = self._state
         exchange = self._exchange
         step_timer = self._telemetry.step_timer
         commit_s = 0.0
-        while self.step < self._job.steps and not self._requests & _ENDS_GENERATION:
+        while not self._is_at_end and not self._requests & _ENDS_GENERATION:
             step = self.step + 1
             step_started = time.perf_counter()
             with step_timer.time_exchange():
@@ -127,7 +133,10 @@ class TrainingLoop:
 
     def _between_steps(self) -> None:
         config = self._job.config
+        self._ends_early = self._is_asked_to_finish()
         is_best = self._evaluate_if_due()
+        if self._link.size == 1:  # With nobody to tell, the evaluation's callback too takes effect at once.
+            self._ends_early = self._is_asked_to_finish()
         if self._job.is_due(self.step, config.snapshot_every):
             self._back_up_with_parity()
         self._parity.fold()
@@ -136,10 +145,15 @@ class TrainingLoop:
             self._save(is_best)
         self._state_sender.begin(self._exchange.chooser.suits)
 
+    def _is_asked_to_finish(self) -> bool:
+        """The runs of a sweep end with equally many steps."""
+        is_asked = FleetRequest.FINISH in self._requests or (self._link.size == 1 and self._stop.wants_finish)
+        return is_asked and self.step % len(self._job.runs) == 0
+
     def _end(self) -> None:
         self._catch_up()
         self._state.fence()
-        if self.step == self._job.steps and FleetRequest.REPAIR not in self._requests:
+        if self._is_at_end and FleetRequest.REPAIR not in self._requests:
             self._finish_run()
         elif FleetRequest.LEAVE in self._requests and self._back_up_with_parity():
             self._link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
@@ -151,7 +165,7 @@ class TrainingLoop:
         self._logger.display.close()
         self._logger.event("finished", f"Finished step {self.step}.", **asdict(state.totals))
         self._evaluate()
-        state.finished_at = self.step
+        state.finished_at = self._job.steps
         state.reach(self.step)
 
     def _metrics(self, grad_norm: float) -> dict[str, Any]:
@@ -200,7 +214,7 @@ class TrainingLoop:
         self._catch_up()
         self._requests &= ~FleetRequest.CHECKPOINT
         self._work.wants_checkpoint = False
-        if self.step < self._job.steps and FleetRequest.REPAIR not in self._requests:
+        if not self._is_at_end and FleetRequest.REPAIR not in self._requests:
             self._checkpoints.save(self._step_s, upload=FleetRequest.SKIP_STORE not in self._requests, is_best=is_best)
 
     def _back_up_with_parity(self) -> bool:
@@ -216,7 +230,8 @@ class TrainingLoop:
     def _evaluate_if_due(self) -> bool:
         """True if it has evaluated, with the run's best result so far."""
         is_due = self.step == 0 or self._job.is_due(self.step, self._job.config.eval_every)
-        if not is_due or self._logger.has_evaluated(self.step):
+        # The last evaluation waits for the islands' final average.
+        if not is_due or self._ends_early or self._logger.has_evaluated(self.step):
             return False
         self._evaluate()
         return self._checkpoints.is_best(self.step)

@@ -102,7 +102,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
         totals = Totals(**exported.metadata["totals"])
         logger.event("exported", f"Wrote {trained_folder(folder.path)}.")
-    result = summarize(job, folder, totals, logger)
+    result = summarize(job, folder, exported.step, totals, logger)
     if config.sample:
         result = replace(result, sample=generate_sample(job, folder, device))
     return result
@@ -146,6 +146,7 @@ def _train(
     min_islands = 1 if launcher.restarted else bootstrap.min_islands
     fleet = _make_fleet(bootstrap, launcher, logger, device, min_islands)
     launcher.attach(bootstrap, fleet, logger)
+    logger.on_metrics = launcher.on_metrics
     with ExitStack() as after_leaving, ExitStack() as stack:
         # Connect before the model is loaded, so that the others know that this island is coming.
         may_have_peers = min_islands == 1 and bootstrap.connections.address is not None
@@ -167,6 +168,8 @@ def _train(
         after_leaving.callback(_wait_for_save, checkpoints)
 
         checkpoints.resume()
+        if not launcher.restarted:
+            state.reopen()
         bootstrap.folder.write_config(bootstrap.job)
         bootstrap.on_loaded()
         if min_islands > config.islands and bootstrap.founder and not state.finished:

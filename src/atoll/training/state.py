@@ -58,6 +58,7 @@ class TrainState:
         self.shares: dict[int, LocalProgress] = {}
         """This island's part of later steps. With local updates, it commits them before it hears from the others."""
         self.finished_at: int | None = None
+        """The number of steps of the job that has been finished. If that ended early, `step` is lower."""
         self.history = ""
         """The last generation whose state this island shares."""
         self.diverged_in: int | None = None
@@ -77,6 +78,11 @@ class TrainState:
     @property
     def finished(self) -> bool:
         return self.finished_at == self.job.steps
+
+    def reopen(self) -> None:
+        """Let a run that has ended early go on."""
+        if self.step < self.job.steps:
+            self.finished_at = None
 
     @property
     def claim(self) -> int:

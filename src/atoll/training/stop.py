@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from atoll.core import imports
 from atoll.core.errors import StopOverdue, Stopped
 from atoll.core.output import say_from_handler
-from atoll.core.signals import abort_abortable, is_forceful, on_signals
+from atoll.core.signals import SignalInterrupt, abort_abortable, is_forceful, on_signals
 
 GRACE_S = 3.0
 """How long the step or evaluation under way may take to finish. After that the stop is overdue, and it is dropped."""
@@ -20,6 +21,8 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.wants_finish = False
+        """Whether a callback has asked the run to end early, with its evaluation and export."""
         self.is_overdue = False
         self.aborts_compiling = False
         """Not in a sharded island, whose other processes would be left waiting."""
@@ -51,18 +54,21 @@ class StopSignal:
         """From any thread: the launcher has had this signal. This process may have had it too."""
         if not self._listening:
             os._exit(128 + number)
-        self._request(number)
+        self.request(number)
 
     def _on_signal(self, number: int) -> None:
         if is_forceful(number):
+            if self._has_had_forceful and not imports.owns_process:
+                raise SignalInterrupt(number)  # Exiting would take a notebook's kernel, with all its variables.
             if self._has_had_forceful:
                 os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
             self._has_had_forceful = True
         if self.signal is None:
-            self._request(number)
+            self.request(number)
             say_from_handler("Stopping once the run is saved. Ctrl-C again exits at once.")
 
-    def _request(self, number: int) -> None:
+    def request(self, number: int) -> None:
+        """Save and stop, as if this signal had come."""
         if self.signal is None:
             self.signal = number
             timer = threading.Timer(GRACE_S, self._expire)

@@ -14,14 +14,14 @@ from atoll.training.telemetry.logger import RunLogger, read_lines
 from atoll.training.telemetry.throughput import Totals
 
 
-def summarize(job: Job, folder: RunDirectory, totals: Totals, logger: RunLogger) -> TrainResult:
-    """The result, without a sample. In a sweep, its losses are those of the best run."""
+def summarize(job: Job, folder: RunDirectory, step: int, totals: Totals, logger: RunLogger) -> TrainResult:
+    """The result of a run that ended with `step`, without a sample. In a sweep, its losses are the best run's."""
     sweep_logs = {name: folder.path / "sweep" / name / "metrics.jsonl" for name in job.variants if name}
     sweep_losses = {name: final_loss(list(read_lines(log))) for name, log in sweep_logs.items()}
     log = folder.metrics
     if sweep_losses:
         log = sweep_logs[min(sweep_losses, key=lambda name: sweep_losses[name])]
-    last_step = job.runs[0].steps
+    last_step = step // len(job.runs)
     losses = _read_losses(log, steps=(0, 1, last_step))
 
     checkpoints = FolderStore(folder.checkpoints, 1, logger.display.say)
@@ -29,7 +29,7 @@ def summarize(job: Job, folder: RunDirectory, totals: Totals, logger: RunLogger)
     best_step = best_of(checkpoints.steps(), scores)
     return TrainResult(
         out=str(folder.path),
-        steps=job.steps,
+        steps=step,
         tokens=totals.tokens,
         seconds=totals.seconds,
         goodput=totals.goodput,
@@ -42,6 +42,8 @@ def summarize(job: Job, folder: RunDirectory, totals: Totals, logger: RunLogger)
         best_checkpoint=str(checkpoints.path(best_step)) if best_step else None,
         sample=None,
         runs={name: loss if math.isfinite(loss) else None for name, loss in sweep_losses.items()},
+        model_step=step,
+        stopped_early=step < job.steps,
     )
 
 

@@ -65,6 +65,8 @@ class IslandWork:
             requests |= FleetRequest.PAUSE
         if self._stop.signal is not None or self._monitor.aside:
             requests |= FleetRequest.PAUSE | FleetRequest.LEAVE
+        if self._stop.wants_finish:
+            requests |= FleetRequest.FINISH
         if not self._state.job.config.checkpoint_every and self._checkpoints.is_due():
             self.wants_checkpoint = True
         if self.wants_checkpoint:

@@ -5,7 +5,9 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import Any
 
 from atoll.config.options import flag
 from atoll.config.serve import ServeConfig
@@ -33,8 +35,11 @@ _BACKLOG = 2048
 _POLL_S = 0.05
 _FINAL_ERRORS_S = 2.0
 
+OnReady = Callable[[dict[str, Any], Callable[[], None]], None]
+"""Gets the server's url, model, context and api_key, and a function that stops it. It runs on a thread of its own."""
 
-def run(config: ServeConfig) -> None:
+
+def run(config: ServeConfig, on_ready: OnReady = lambda *_: None) -> None:
     say = ProgressDisplay().say
     if config.join:
         return _join(config, config.join, say)
@@ -55,9 +60,15 @@ def run(config: ServeConfig) -> None:
         for notice in credentials.notices:
             say(notice)
         port_server = SharedPortServer(api.app(), listener, tls, take_worker)
-        server = _Server(config, service, port_server, f"{'https' if tls else 'http'}://{address}/v1", api.name, say)
+        url = f"{'https' if tls else 'http'}://{address}/v1"
+        api_key = credentials.api_keys[0] if credentials.api_keys else None
+
+        def tell_caller(facts: dict[str, Any]) -> None:
+            on_ready(facts | {"api_key": api_key}, server.drain)
+
+        server: _Server = _Server(config, service, port_server, url, api.name, say)
         with on_signals(server.on_signal):
-            service.run(server.run)
+            service.run(lambda: server.run(tell_caller))
 
 
 def _join(config: ServeConfig, address: str, say: Say) -> None:
@@ -107,10 +118,14 @@ class _Server:
             os._exit(128 + number)  # Nothing needs saving, and the workers end with their pipes.
         self._has_had_forceful |= is_forceful(number)
         if not self._deadline:
-            self._deadline = time.monotonic() + self._config.drain_seconds
+            self.drain()
             say_from_handler("Finishing the running requests. Ctrl-C again exits at once.")
 
-    def run(self) -> None:
+    def drain(self) -> None:
+        """Take no more requests, and end once the running ones have."""
+        self._deadline = time.monotonic() + self._config.drain_seconds
+
+    def run(self, on_ready: Callable[[dict[str, Any]], None]) -> None:
         """Clients wait in the kernel's queue until the model is ready, unless joiners need the port first."""
         router = self._service.router
         if self._config.remote_ranks:
@@ -118,7 +133,7 @@ class _Server:
         else:
             self._service.wait_until_ready()
         serving = start(self._uvicorn.run)
-        start(self._announce)
+        start(lambda: self._announce(on_ready))
         while not (serving.done() or self._deadline or router.closed_reason):
             time.sleep(_POLL_S)
         self._uvicorn.should_exit = True
@@ -128,7 +143,7 @@ class _Server:
         with suppress(TimeoutError):
             serving.result(_FINAL_ERRORS_S)
 
-    def _announce(self) -> None:
+    def _announce(self, on_ready: Callable[[dict[str, Any]], None]) -> None:
         with suppress(NoReplica):
             self._service.wait_until_ready()
             while not self._uvicorn.started:
@@ -137,3 +152,4 @@ class _Server:
             if self._config.json:
                 print(json.dumps(facts), file=best_effort(sys.stdout), flush=True)
             self._say("Serving {model} at {url}, with a context of {context:,} tokens.".format(**facts))
+            on_ready(facts)

@@ -4,6 +4,7 @@ import os
 import queue
 import sys
 import threading
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,15 @@ from atoll.core import python_objects
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
 from atoll.runtime.parent_pipe import Message, ParentPipe
+from atoll.training.callbacks import CallbackReply
 from atoll.training.launch.launcher import Launcher
 
 if TYPE_CHECKING:  # These import torch, which must wait for `preload`.
     from atoll.net.membership.fleet import Fleet
     from atoll.training.elastic.bootstrap import Bootstrap
     from atoll.training.telemetry.logger import RunLogger
+
+_PULSE_S = 0.5
 
 
 class _ParentLauncher(Launcher):
@@ -27,6 +31,7 @@ class _ParentLauncher(Launcher):
         self._run_descriptions: queue.Queue[Message] = queue.Queue()
         self._updates: queue.Queue[Message] = queue.Queue()
         """Addresses of other islands and events to log. They wait here until `attach`."""
+        self._callback_replies: queue.Queue[CallbackReply] = queue.Queue()
         self._is_dismissed = False
         self.pipe = ParentPipe(self._handle_message)
         start_message = self.pipe.start_message
@@ -37,6 +42,7 @@ class _ParentLauncher(Launcher):
         self.restarted = start_message["restarted"]
         self.machine = start_message["machine"]
         self.secret = start_message["secret"]
+        self._calls_back = start_message["calls_back"]
 
     def wait_for_run_description(self) -> dict[str, Any]:
         return self._run_descriptions.get()
@@ -48,6 +54,7 @@ class _ParentLauncher(Launcher):
         self.pipe.send(address=as_seen_from(join(*bootstrap.connections.bound), "localhost"))
         if self.index == 0:
             self.pipe.send(run_description=bootstrap.describe())
+        self._fleet = fleet
         fleet.on_stuck = self._exit_for_restart
         threading.Thread(target=self._apply_updates, args=(bootstrap, logger), daemon=True).start()
 
@@ -58,12 +65,24 @@ class _ParentLauncher(Launcher):
         # The first island writes the result, and may be on its way back from a crash.
         return self.index > 0 and not self._is_dismissed
 
+    def _call_back(self, line: dict[str, Any]) -> CallbackReply:
+        """It waits for the reply, so that the step at which a callback stops the run does not depend on timing."""
+        if not self._calls_back:
+            return "continue"
+        self.pipe.send(metrics=line)
+        while True:
+            with suppress(queue.Empty):
+                return self._callback_replies.get(timeout=_PULSE_S)
+            self._fleet.pulse()
+
     def _handle_message(self, message: Message) -> None:
         match message:
             case {"run_description": description}:
                 self._run_descriptions.put(description)
             case {"stop": signal_number}:
                 self.stop.pass_on(signal_number)
+            case {"callback_reply": reply}:
+                self._callback_replies.put(reply)
             case {"dismissed": _}:
                 self._is_dismissed = True
             case _:

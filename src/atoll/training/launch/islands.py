@@ -15,6 +15,7 @@ from atoll.runtime.oom import FOR_MEMORY, require_memory_for
 from atoll.runtime.parent_pipe import Message, decode_error
 from atoll.runtime.restarts import MAX_RESTARTS, CrashHistory
 from atoll.runtime.supervisor import ChildExit, ChildMessage, Supervisor
+from atoll.training.callbacks import Callbacks
 from atoll.training.launch.launcher import Launcher
 from atoll.training.result import TrainResult
 
@@ -35,14 +36,14 @@ class IslandProgram:
     """The flag that says how many islands there are, for messages."""
 
 
-def launch(config: TrainConfig) -> TrainResult:
+def launch(config: TrainConfig, callbacks: Callbacks) -> TrainResult:
     program = IslandProgram("atoll.training.run", asdict(config), "--islands")
-    return TrainResult(**launch_program(config, program))
+    return TrainResult(**launch_program(config, program, callbacks))
 
 
-def launch_program(config: TrainConfig, program: IslandProgram) -> dict[str, Any]:
+def launch_program(config: TrainConfig, program: IslandProgram, callbacks: Callbacks) -> dict[str, Any]:
     require_memory_for(config.islands, f"{program.count_flag} {config.islands}")
-    return _LocalRun(config, program).run()
+    return _LocalRun(config, program, callbacks).run()
 
 
 @dataclass
@@ -56,10 +57,10 @@ class _Island:
 class _LocalRun:
     """Island 0 prepares the run, keeps its log and writes its result, so the command cannot go on without it."""
 
-    def __init__(self, config: TrainConfig, program: IslandProgram) -> None:
+    def __init__(self, config: TrainConfig, program: IslandProgram, callbacks: Callbacks) -> None:
         self._program = program
         self._objects = python_objects.for_child()
-        self._launcher = Launcher()
+        self._launcher = Launcher(callbacks)
         # Ctrl-C must reach this process alone, which stops all islands at the same step.
         self._supervisor = Supervisor[int](new_session=True, frozen_timeout_s=10 * config.failure_timeout)
         self._islands = [_Island() for _ in range(config.islands)]
@@ -108,6 +109,7 @@ class _LocalRun:
             "options": self._program.options,
             "objects": self._objects,
             "index": index,
+            "calls_back": index == 0 and self._launcher.callbacks.are_given,
             "restarted": self._has_trained,
             "machine": self._launcher.machine,
             "secret": self._launcher.secret,
@@ -130,6 +132,9 @@ class _LocalRun:
     def _handle_message(self, index: int, message: Message) -> None:
         if index == 0:
             self._first_reported |= message
+        if "metrics" in message:
+            # A reply to abort stops this process too, which then stops the other islands.
+            self._supervisor.send(index, {"callback_reply": self._launcher.on_metrics(message["metrics"])})
         if "training" in message:
             self._has_trained = True
             island = self._islands[index]

@@ -1,8 +1,10 @@
 """What an island knows of the process that started it."""
 
 import secrets
+import signal
 from typing import TYPE_CHECKING, Any
 
+from atoll.training.callbacks import CallbackReply, Callbacks
 from atoll.training.stop import StopSignal
 
 if TYPE_CHECKING:  # These import torch, which the parent of `--islands` does without.
@@ -14,7 +16,8 @@ if TYPE_CHECKING:  # These import torch, which the parent of `--islands` does wi
 class Launcher:
     """The default, for an island that runs in the command's own process. `--islands` has a subclass."""
 
-    def __init__(self) -> None:
+    def __init__(self, callbacks: Callbacks | None = None) -> None:
+        self.callbacks = callbacks or Callbacks()
         self.index = 0
         """The island's number among those of this machine."""
         self.restarted = False
@@ -33,6 +36,18 @@ class Launcher:
     def on_training(self) -> None:
         """Called whenever the island begins to train in a generation."""
 
+    def on_metrics(self, line: dict[str, Any]) -> CallbackReply:
+        """Called with each line of the island's metrics. It acts on the callback's reply."""
+        reply = self._call_back(line)
+        if reply == "finish":
+            self.stop.wants_finish = True
+        elif reply == "abort":
+            self.stop.request(signal.SIGTERM)
+        return reply
+
     def must_stay(self) -> bool:
         """Whether the island must stay although it has finished."""
         return False
+
+    def _call_back(self, line: dict[str, Any]) -> CallbackReply:
+        return self.callbacks.call(line)

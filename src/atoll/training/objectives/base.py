@@ -55,4 +55,4 @@ def make_objective(config: ObjectiveOptions) -> Objective:
     kind = OBJECTIVES.load(name, Objective)
     if kind.needs_rollouts:
         raise UserError(f"--objective {name} learns from rollouts and their rewards. Use atoll rl.")
-    return kind.from_config(config)
+    return OBJECTIVES.given_instance(name, Objective) or kind.from_config(config)

@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,7 @@ class RunLogger:
 
     def __init__(self, display: ProgressDisplay) -> None:
         self.display = display
+        self.on_metrics: Callable[[LogLine], object] = lambda _: None
         self._folder: RunDirectory | None = None
         self._early: list[str] = []
         self._trackers: Sequence[Tracker] = ()
@@ -91,6 +92,7 @@ class RunLogger:
         self._recent.append(values)
         for tracker in self._trackers:
             tracker.log(values)
+        self.on_metrics(values)
 
     @property
     def mark(self) -> int:

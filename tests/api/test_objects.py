@@ -1,0 +1,88 @@
+"""Functions and objectives that exist only in the calling process, as those of a notebook's cells do."""
+
+import threading
+from dataclasses import dataclass
+
+import datasets
+import pytest
+from families import assert_same_weights
+from processes import column
+from rollouts import groups_of
+
+import atoll
+
+pytestmark = pytest.mark.slow
+
+SGD = {"optimizer": "sgd", "clip": 0, "weight_decay": 0, "steps": 2}
+
+
+def scaled_class(default):
+    @dataclass(frozen=True)
+    class Scaled(atoll.Objective):
+        factor: float = default
+
+        def token_losses(self, logprobs, extras):
+            return -self.factor * logprobs
+
+    return Scaled
+
+
+@pytest.mark.parametrize(
+    ("objective", "options"),
+    [
+        (scaled_class(2.0), {}),
+        (scaled_class(5.0)(factor=2.0), {"layout": "tp=2"}),
+        (scaled_class(2.0), {"layout": "pp=2", "islands": 2}),
+    ],
+    ids=["class", "instance on ranks", "class on ranks of islands"],
+)
+def test_twice_the_loss_trains_as_twice_the_learning_rate_does(objective, options, recipe, tmp_path):
+    atoll.train(**recipe | SGD | {"lr": 0.2, "out": tmp_path / "plain"})
+    atoll.train(**recipe | SGD | {"lr": 0.1}, objective=objective, **options)
+    assert column(recipe["out"]) == pytest.approx([2 * loss for loss in column(tmp_path / "plain")], rel=1e-4)
+    assert_same_weights(recipe["out"], tmp_path / "plain", 2e-5)
+
+
+def test_a_run_exports_without_its_objective_but_resumes_only_with_it(recipe, tmp_path):
+    run = recipe["out"]
+    scaled = scaled_class(2.0)
+    atoll.train(**recipe | SGD, objective=scaled())
+    atoll.export(run, out=tmp_path / "exported/model")
+    assert_same_weights(tmp_path / "exported", run)
+    with pytest.raises(atoll.UserError, match="objective"):
+        atoll.train(**recipe | SGD, objective=scaled(factor=3.0))
+    with pytest.raises(atoll.UserError, match="Pass the object again"):
+        atoll.train(run / "config.toml")
+    with pytest.raises(atoll.UserError, match=r"subclass of atoll\.Objective"):
+        atoll.train(**recipe, objective=len)
+    assert atoll.train(run / "config.toml", objective=scaled_class(2.0)(), steps=3).steps == 3
+
+
+@pytest.fixture
+def rl_recipe(recipe):
+    prompts = datasets.Dataset.from_list([{"prompt": f"Say {number}", "bonus": number} for number in range(6)])
+    return recipe | {"data": prompts, "batch": 2, "group_size": 2, "max_tokens": 4}
+
+
+def test_a_closure_is_a_reward_and_a_callback_stops_rl(rl_recipe):
+    offset = 100
+
+    def stop(metrics):
+        if metrics["step"] == 2:
+            raise atoll.StopTraining
+
+    result = atoll.rl(
+        **rl_recipe, holdout=2, reward=lambda completion, row: offset + row["bonus"] + len(completion), on_step=stop
+    )
+    assert result["steps"] == 2
+    assert result["eval_reward"] >= offset
+    groups = groups_of(rl_recipe["out"])
+    assert groups
+    for group in groups:
+        assert group["rewards"] == [offset + group["row"] + len(text) for text in group["answers"]]
+
+
+def test_a_reward_that_cannot_be_sent_to_its_process_is_refused(rl_recipe):
+    lock = threading.Lock()
+    with pytest.raises(atoll.UserError, match="cannot be sent"):
+        atoll.rl(**rl_recipe, reward=lambda completion, row: lock.locked())
