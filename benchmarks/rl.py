@@ -3,7 +3,7 @@
 peer: one process beside TRL's GRPOTrainer, on GSM8K's questions.
 streaming: a trainer and a worker with one thread each, taking turns or not.
 link: the same two, with the worker behind a slow link. It needs Linux, iproute2 and root.
-learning: the held-out reward of examples/rl/sums.toml, at staleness 0 and 1.
+learning: the held-out reward of examples/rl/sums.toml, for each --loss and --staleness.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -64,24 +65,20 @@ class Bench:
     def learning(self) -> None:
         rows = []
         job = {"model": self.args.model, "data": self._sums(), "out": self.out, "dtype": "float32"}
-        for lag in (0, 1):
+        job |= {"steps": self.args.learning_steps}
+        for loss, lag in product(self.args.loss, self.args.staleness):
             curves = []
             minutes = []
             for seed in range(self.args.repeats):
-                self._run(
-                    [
-                        python(
-                            "atoll", "rl", str(EXAMPLES / "sums.toml"), **job, staleness=lag, islands=1 + lag, seed=seed
-                        )
-                    ],
-                    2 - lag,
-                )
+                islands = 2 if lag else 1
+                flags = job | {"loss": loss, "staleness": lag, "islands": islands, "seed": seed}
+                self._run([python("atoll", "rl", str(EXAMPLES / "sums.toml"), **flags)], 2 // islands)
                 lines, events = (read_lines(self.out / name) for name in ("metrics.jsonl", "events.jsonl"))
                 curves.append({line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line})
                 minutes.append((events[-1]["time"] - events[0]["time"]) / 60)
             rewards = (spread((curve[step] for curve in curves), "{:.2f}") for step in curves[0])
-            rows.append([lag, *rewards, spread(minutes, "{:.1f}")])
-        print_table(["staleness", *(f"step {step}" for step in curves[0]), "minutes"], rows)
+            rows.append([loss, lag, *rewards, spread(minutes, "{:.1f}")])
+        print_table(["loss", "staleness", *(f"step {step}" for step in curves[0]), "minutes"], rows)
 
     def _sums(self) -> Path:
         (path := self.scratch / "sums.jsonl").write_bytes(
@@ -138,6 +135,11 @@ def main() -> None:
     parser.add_argument("--pass-rows", type=int, nargs="+", default=[2], help="for peer: TRL's batch sizes")
     parser.add_argument("--mbit", type=float, default=20, help="for link")
     parser.add_argument("--codings", nargs="+", default=["int8", "auto"], help="for link")
+    parser.add_argument(
+        "--loss", nargs="+", default=["grpo"], choices=("grpo", "dapo", "dr_grpo", "gspo"), help="for learning"
+    )
+    parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1], help="for learning")
+    parser.add_argument("--learning-steps", type=int, help="for learning; by default the example's")
     parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each timing")
     args = parser.parse_args()
     if "peer" in args.tables and not args.data:

@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
 from atoll.config.layout import Degrees
-from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, make
+from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, listed, make
 from atoll.config.scopes import ForWorkers, Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS, IslandCount, LayoutText, Schedule, SeqLen
 from atoll.config.stored_order import RL_ORDER
@@ -16,15 +16,22 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 
 _MAX_ROLLOUTS = 2**20
+_CLIP_RANGES = {"grpo": (0.2, 0.2), "dapo": (0.2, 0.28), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4)}
+"""How far below and above 1 each loss's paper clips the ratio."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RolloutOptions:
     title: ClassVar[str] = "Rollouts and GRPO"
 
-    reward: Text | None = None
-    """Reward function: exact, numeric, or FILE.py:FUNCTION, which takes the completion and the data's row and returns
-    a number."""
+    reward: Sources | None = None
+    """One or several reward functions, whose values are added: exact, numeric, or FILE.py:FUNCTION. A function takes
+    the completion and the data's row and returns a number, or else has the signature that TRL's GRPOTrainer calls."""
+    reward_weights: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] | None = None
+    """Weight of each --reward in the sum, in their order. By default, all are 1."""
+    loss: Literal["grpo", "dapo", "dr_grpo", "gspo"] | None = None
+    """Policy loss. grpo (the default) averages over the step's tokens. dapo also clips later above 1. dr_grpo divides
+    by neither the rewards' standard deviation nor the number of tokens. gspo has one ratio for each whole rollout."""
     chat: bool = True
     """Put each `prompt` to the model as a user's turn, if it has a chat template. With --no-chat, the model continues
     the prompt as text."""
@@ -40,8 +47,11 @@ class RolloutOptions:
     stream: bool = True
     """Train on each group of rollouts as soon as it has its rewards. With --no-stream, generation and training take
     turns."""
-    ratio_clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """Clipping range (epsilon) of the ratio between a token's probability and the one with which it was sampled."""
+    ratio_clip: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Clipping range (epsilon) of the ratio between a token's probability and the one with which it was sampled. By
+    default 0.2, and 0.0003 with --loss gspo."""
+    ratio_clip_high: Annotated[float, Field(gt=0, le=100)] | None = None
+    """Clipping range above 1. By default it is --ratio-clip, times 1.4 with --loss dapo and 4/3 with gspo."""
     kl: NotNegative = 0.0
     """Coefficient (beta) of the KL penalty toward the model that the run began with."""
 
@@ -140,6 +150,14 @@ class RlConfig(
     @model_validator(mode="after")
     def _check_rl(self) -> "RlConfig":
         combinations.check(self.refusals, self)
+        if self.ratio_clip is None:
+            object.__setattr__(self, "ratio_clip", self.clip_range[0])
+        num_rewards = len(listed(self.reward))
+        if len(self.weights_of_rewards) != num_rewards:
+            raise UserError(
+                f"--reward-weights has {len(self.weights_of_rewards)} numbers, but --reward has {num_rewards} "
+                "functions. Give one weight for each, as in --reward A B --reward-weights 1 0.5."
+            )
         self.for_trainer()
         Degrees.parse(self.layout)
         if 1 < self.islands < self.trainers:
@@ -152,6 +170,18 @@ class RlConfig(
         if self.batch * self.group_size * (1 + self.lag) > _MAX_ROLLOUTS:
             raise UserError(f"More than {_MAX_ROLLOUTS:,} rollouts would be under way. Lower --batch or --group-size.")
         return self
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """How far below and above 1 the ratio is clipped."""
+        default_low, default_high = _CLIP_RANGES[self.loss or "grpo"]
+        low = self.ratio_clip or default_low
+        scaled_high = low if default_high == default_low else round(low * default_high / default_low, 12)
+        return low, self.ratio_clip_high or scaled_high
+
+    @property
+    def weights_of_rewards(self) -> tuple[float, ...]:
+        return self.reward_weights or (1.0,) * len(listed(self.reward))
 
     @property
     def lag(self) -> int:

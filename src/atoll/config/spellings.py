@@ -69,6 +69,8 @@ SPELLINGS = (
     Spelling("max_tokens", "max_completion_length"),
     Spelling("kl", "beta"),
     Spelling("ratio_clip", "epsilon"),
+    Spelling("ratio_clip_high", "epsilon_high"),
+    Spelling("loss", "loss_type importance_sampling_level scale_rewards", note="Give it dapo, dr_grpo or gspo."),
     Spelling("reward", "reward_funcs", note="Write it as FILE.py:FUNCTION."),
     Spelling("listen", vllm="host port", note="Write it as HOST:PORT."),
     Spelling("name", vllm="served_model_name"),

@@ -1,11 +1,9 @@
 """A trainer's single controller (HybridFlow): a coroutine for each prompt, and a stream of scored groups."""
 
-import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -14,10 +12,10 @@ from atoll.chat.replies.reply import ToolCall
 from atoll.core.errors import PeerLost
 from atoll.core.seeds import derive
 from atoll.reinforcement.completions import CompletionDecoder
-from atoll.reinforcement.functions import CallFailed, FunctionPool
+from atoll.reinforcement.functions import FunctionPool, gather_all
 from atoll.reinforcement.job import RlJob
-from atoll.reinforcement.prompts import PromptSet, RlPrompt
-from atoll.reinforcement.rewards import Reward
+from atoll.reinforcement.prompts import PromptSet
+from atoll.reinforcement.rewards import TrainerState, WeightedRewards
 from atoll.reinforcement.rollouts import Rollout, RolloutGroup
 from atoll.reinforcement.tools import ToolFormat, Tools
 from atoll.reinforcement.waits import WaitTracker
@@ -26,7 +24,6 @@ from atoll.reinforcement.workers import GenerationFailed, InProcessWorker, Rollo
 from atoll.serving.messages import SamplingParams
 from atoll.training.telemetry.recorder import TimingRecorder
 
-T = TypeVar("T")
 _POLL_S = 0.1
 _GENERATE_FOR_S = 1.0
 """How long the trainer's own engine runs between two heartbeats."""
@@ -52,13 +49,13 @@ class RolloutController:
     """
 
     def __init__(
-        self, job: RlJob, pool: WorkerPool, functions: FunctionPool, reward: Reward, tools: Tools | None
+        self, job: RlJob, pool: WorkerPool, functions: FunctionPool, rewards: WeightedRewards, tools: Tools | None
     ) -> None:
         self._job = job
         self._rl = job.rl
         self._pool = pool
         self._functions = functions
-        self._reward = reward
+        self._rewards = rewards
         self._tools = tools
         self._tool_format: ToolFormat | None = None
         rules = ReplyRules()
@@ -143,15 +140,10 @@ class RolloutController:
         group = task.group
         try:
             group.rollouts = await self._generate_group(task)
-            # One is scored first, so that a reward which hangs on this row holds one process and not all.
-            first, *rest = group.rollouts
-            first_reward = await self._score(first, group.prompt)
-            other_rewards = await _gather_all(self._score(rollout, group.prompt) for rollout in rest)
-            group.rewards = [first_reward, *other_rewards]
-        except CallFailed as error:
-            group.failure = f"The reward {error}."
         except GenerationFailed as error:
             group.failure = str(error)
+            return
+        await self._rewards.score(group, self._tools is not None, self._trainer_state(task))
 
     async def _generate_group(self, task: _GroupTask) -> list[Rollout]:
         """A group stays on one worker, which prefills its prompt once. If that is lost, another starts it anew."""
@@ -162,7 +154,7 @@ class RolloutController:
             task.worker = worker
             task.group.worker = worker.name
             try:
-                return await _gather_all(self._generate_rollout(task, worker, index) for index in range(size))
+                return await gather_all(self._generate_rollout(task, worker, index) for index in range(size))
             except PeerLost:
                 task.worker = None
 
@@ -217,13 +209,8 @@ class RolloutController:
         rollout.add_tool_results(results, ids)
         return True
 
-    async def _score(self, rollout: Rollout, prompt: RlPrompt) -> float:
-        row = prompt.row | {"turns": rollout.turns} if self._tools else prompt.row
-        return await self._reward.score(rollout.content if self._reward.is_built_in else rollout.completion, row)
-
-
-async def _gather_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but all of them have ended before the error of one is raised."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    await asyncio.gather(*tasks, return_exceptions=True)
-    return [task.result() for task in tasks]
+    def _trainer_state(self, task: _GroupTask) -> TrainerState:
+        """As in TRL, `global_step` counts the steps before the one that trains on the group."""
+        job = self._job
+        num_done = task.step if task.is_held_out else task.step - 1
+        return {"global_step": num_done, "max_steps": job.steps, "epoch": num_done * job.order.batch / job.num_rows}

@@ -6,6 +6,7 @@ import faulthandler
 import inspect
 import json
 import logging
+import math
 import os
 import pickle
 import re
@@ -25,6 +26,7 @@ from atoll.core.user_functions import (
     import_file,
     public_functions,
 )
+from atoll.reinforcement import trl_rewards
 
 _MAX_REWARD = 1e30
 _MAX_RESULT_CHARS = 1 << 16
@@ -51,13 +53,49 @@ def load(sources: list[str], objects: dict[str, Any]) -> None:
             import_file(source)
 
 
-def check_reward(path: str, name: str) -> None:
-    check_parameters(_function(path, name), name, "completion", "row")
+def check_reward(path: str, name: str) -> list[str] | None:
+    """For a function in TRL's signature, the columns that it needs. It is None for one that takes a single row."""
+    function = _function(path, name)
+    if trl_rewards.has_trl_signature(function):
+        return trl_rewards.required_columns(function)
+    try:
+        check_parameters(function, name, "completion", "row")
+    except FunctionRefused as error:
+        raise FunctionRefused(f"{error}, or as in TRL, {name}(completions, **kwargs)") from None
+    return None
 
 
 def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
-    result = _awaited(_function(path, name)(completion, row))
-    if not hasattr(result, "__float__") or isinstance(result, str) or not abs(float(result)) <= _MAX_REWARD:
+    return _as_reward(_awaited(_function(path, name)(completion, row)))
+
+
+def group_rewards(path: str, name: str, lists: dict[str, list[Any]], state: dict[str, Any]) -> list[float | None]:
+    """For a function in TRL's signature, where None and NaN say that the reward does not apply."""
+    completions = lists["completions"]
+    count = len(completions)
+    try:
+        result = _awaited(trl_rewards.call(_function(path, name), lists, state))
+    except TypeError as error:
+        if "string indices" not in str(error) or not isinstance(completions[0], str):
+            raise
+        hint = "As in TRL, completions are messages only if the row's prompt is a list of messages, and here it is text"
+        raise FunctionRefused(f"{describe_call_failure(error)}. {hint}") from None
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != count:
+        raise FunctionRefused(f"returned {repr(result)[:80]}, where a list of {count} rewards is needed")
+    return [None if _is_missing(value) else _as_reward(value) for value in values]
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (_is_number(value) and math.isnan(value))
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str)
+
+
+def _as_reward(result: Any) -> float:
+    if not (_is_number(result) and abs(float(result)) <= _MAX_REWARD):
         raise FunctionRefused(f"returned {repr(result)[:80]}, where a finite number is needed")
     return float(result)
 

@@ -7,7 +7,7 @@ import pickle
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from threading import Thread
@@ -28,6 +28,13 @@ _MAX_REPLY_BYTES = 1 << 24
 
 class CallFailed(AtollError):
     """The message is a clause, of which the function is the subject."""
+
+
+async def gather_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but all of them have ended before the error of one is raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 class FunctionPool:

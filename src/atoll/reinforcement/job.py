@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from atoll.config.layout import Degrees
-from atoll.config.options import check_utf8
+from atoll.config.options import check_utf8, listed
 from atoll.config.rl import TRAINER_OPTIONS, RlConfig
 from atoll.config.serve import EngineConfig
 from atoll.config.train import TrainConfig
@@ -29,7 +29,6 @@ from atoll.serving.runner.budget import equal_share, sampling_bytes
 from atoll.serving.runner.parallel_plan import make_serving_plan
 from atoll.training.adapter_options import adapters
 from atoll.training.job import Job, JobInputs, open_inputs, prepare_job, read_job
-from atoll.training.objectives.base import Objective
 from atoll.training.objectives.grpo import Grpo
 
 _DEFAULT_PROMPT_TOKENS = 2048
@@ -70,9 +69,17 @@ class RlJob(Job):
         assert isinstance(self.corpus, PromptSet)
         return self.corpus.prompts
 
+    @property
+    def all_prompts(self) -> list[RlPrompt]:
+        """With those of the validation data."""
+        held_out = self.eval_corpus.prompts if isinstance(self.eval_corpus, PromptSet) else []
+        return self.prompts + held_out
+
     @cached_property
-    def objective(self) -> Objective:
-        return Grpo(self.rl.temperature, self.rl.ratio_clip, self.rl.kl)
+    def objective(self) -> Grpo:
+        rl = self.rl
+        low, high = rl.clip_range
+        return Grpo(rl.temperature, low, rl.kl, loss=rl.loss or "grpo", ratio_clip_high=high, max_tokens=rl.max_tokens)
 
     @property
     def samples_per_step(self) -> int:
@@ -86,7 +93,8 @@ class RlJob(Job):
     @property
     def options(self) -> RlConfig:
         resolved = {name: getattr(self.config, name) for name in TRAINER_OPTIONS - {"threads"}}
-        return replace(self.rl, **resolved, reward=_absolute(self.rl.reward), tools=_absolute(self.rl.tools))
+        rewards = tuple(map(absolute, listed(self.rl.reward)))
+        return replace(self.rl, **resolved, reward=rewards, tools=self.rl.tools and absolute(self.rl.tools))
 
     @property
     def summary(self) -> str:
@@ -95,8 +103,17 @@ class RlJob(Job):
     @property
     def identity(self) -> dict[str, Any]:
         """The reward is known by its name, so that it can be fixed before the run resumes."""
-        recipe = {name: getattr(self.rl, name) for name in _RECIPE}
-        return super().identity | recipe | {"reward": Path(self.rl.reward or "").name}
+        rl = self.rl
+        recipe = {name: getattr(rl, name) for name in _RECIPE}
+        recipe["reward"] = " ".join(Path(spec).name for spec in listed(rl.reward))
+        if rl.loss not in (None, "grpo"):
+            recipe["loss"] = rl.loss
+        low, high = rl.clip_range
+        if high != low:
+            recipe["ratio_clip_high"] = high
+        if set(rl.weights_of_rewards) != {1}:
+            recipe["reward_weights"] = ",".join(map(str, rl.weights_of_rewards))
+        return super().identity | recipe
 
     def reserved_bytes(self, device: torch.device) -> int:
         """For the engines that share the trainer's device."""
@@ -227,8 +244,3 @@ def _default_lr(job: Job) -> float:
     if job.config.lora:
         lr *= _LORA_LR_FACTOR
     return min(float(f"{lr:.0e}"), _MAX_LR)
-
-
-def _absolute(functions: str | None) -> str | None:
-    """So that a run's config means the same from any folder."""
-    return functions and absolute(functions)

@@ -34,6 +34,8 @@ class RlPrompt:
     row: DataRow
     max_tokens: int
     """The most tokens in one of its rollouts."""
+    as_given: str | list[dict[str, Any]]
+    """Its text, or its messages if the row holds a conversation."""
 
 
 @dataclass(frozen=True)
@@ -135,4 +137,15 @@ def _read_prompt(location: str, fields: DataRow, settings: PromptSettings) -> Rl
     if len(ids) >= settings.seq_len:
         raise PromptTooLong(len(ids), settings.seq_len)
     max_tokens = min(settings.max_tokens, settings.seq_len - len(ids))
-    return RlPrompt(location, np.array(ids, np.int32), isinstance(content, Chat), text, row, max_tokens)
+    as_given = _as_given(shown | renamed)
+    return RlPrompt(location, np.array(ids, np.int32), isinstance(content, Chat), text, row, max_tokens, as_given)
+
+
+def _as_given(fields: DataRow) -> str | list[dict[str, Any]]:
+    content, _, _ = content_of(fields, as_chat=False)
+    if isinstance(content, str):
+        return content
+    is_conversation = len(content.messages) > 1 or any(
+        isinstance(value, list) for name, value in fields.items() if plain_name(name) in COLUMNS
+    )
+    return content.messages if is_conversation else content.messages[0]["content"]

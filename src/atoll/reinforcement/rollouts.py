@@ -54,10 +54,13 @@ class RolloutGroup:
     rollouts: list[Rollout] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     """Empty if there is a `failure`."""
+    reward_parts: dict[str, list[float | None]] = field(default_factory=dict)
+    """With several rewards, the unweighted values of each."""
     failure: str = ""
 
-    @property
-    def advantages(self) -> list[float]:
+    def advantages(self, divides_by_std: bool) -> list[float]:
         mean = statistics.mean(self.rewards)
-        std = statistics.stdev(self.rewards)
-        return [(reward - mean) / (std + _STD_EPSILON) for reward in self.rewards]
+        scale = 1.0
+        if divides_by_std and len(self.rewards) > 1:
+            scale = statistics.stdev(self.rewards) + _STD_EPSILON
+        return [(reward - mean) / scale for reward in self.rewards]

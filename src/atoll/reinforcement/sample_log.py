@@ -23,6 +23,7 @@ class GroupRecord(msgspec.Struct):
     line: str
     """Its line of `samples.jsonl`."""
     rewards: list[float]
+    reward_parts: dict[str, list[float | None]]
     failure: str
     loss_token_counts: list[int]
     num_tokens: int
@@ -39,6 +40,7 @@ class GroupRecord(msgspec.Struct):
             row=group.row,
             line=encode_line(_line(step, group)),
             rewards=group.rewards,
+            reward_parts=group.reward_parts,
             failure=group.failure.encode(errors="backslashreplace").decode(),  # MessagePack takes no lone surrogates.
             loss_token_counts=[len(rollout.sampled_logprobs) for rollout in rollouts],
             num_tokens=len(group.prompt.ids) + sum(len(rollout.ids) for rollout in rollouts),
@@ -62,6 +64,10 @@ def reward_metrics(records: Sequence[GroupRecord]) -> dict[str, Any]:
         "failed_groups": len(records) - len(scored),
         "tokens": sum(record.num_tokens for record in scored),
     }
+    for name in scored[0].reward_parts if scored else ():
+        values = [value for record in scored for value in record.reward_parts[name] if value is not None]
+        if values:
+            metrics[f"rewards/{name}"] = fmean(values)
     num_tool_calls = sum(record.num_tool_calls for record in scored)
     if num_tool_calls:
         metrics["tool_calls"] = num_tool_calls
@@ -139,6 +145,8 @@ def _line(step: int, group: RolloutGroup) -> dict[str, Any]:
         "answers": [_transcript(rollout) for rollout in group.rollouts],
         "rewards": group.rewards,
     }
+    if group.reward_parts:
+        line["reward_parts"] = group.reward_parts
     if group.failure:
         line["failure"] = group.failure
     return line

@@ -25,6 +25,7 @@ from atoll.reinforcement.worker_pool import WorkerPool
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
 from atoll.training.learner import SkippedSteps
+from atoll.training.objectives.grpo import Grpo
 from atoll.training.source import BatchSource
 from atoll.training.state import TrainState
 from atoll.training.telemetry.step_timer import StepTimer
@@ -32,8 +33,8 @@ from atoll.training.telemetry.step_timer import StepTimer
 _TIED_STEPS = 5
 
 
-def rollout_batch(groups: Sequence[RolloutGroup], keeps_zero_advantage: bool) -> Batch:
-    """A rollout that is as good as its group's mean has no policy gradient, so it can be left out."""
+def rollout_batch(groups: Sequence[RolloutGroup], objective: Grpo) -> Batch:
+    """A rollout that is as good as its group's mean has no policy gradient, so only a KL penalty needs it."""
     samples: list[MaskedSample] = []
     members: list[list[int]] = []
     sampled_logprobs = []
@@ -42,9 +43,10 @@ def rollout_batch(groups: Sequence[RolloutGroup], keeps_zero_advantage: bool) ->
         prompt_ids = group.prompt.ids
         members.append([])
         # In this order neighbors share the most tokens, and a shared prefix is computed once.
-        ordered = sorted(zip(group.rollouts, group.advantages, strict=True), key=lambda pair: pair[0].ids)
+        own_advantages = group.advantages(objective.divides_by_std)
+        ordered = sorted(zip(group.rollouts, own_advantages, strict=True), key=lambda pair: pair[0].ids)
         for rollout, advantage in ordered:
-            if advantage or keeps_zero_advantage:
+            if advantage or objective.kl:
                 members[-1].append(len(samples))
                 loss_mask = np.concatenate([np.zeros(len(prompt_ids), bool), rollout.loss_mask])
                 samples.append((np.concatenate([prompt_ids, rollout.ids]), loss_mask))
@@ -71,6 +73,7 @@ class RolloutSource(BatchSource):
     def __init__(self, job: RlJob, controller: RolloutController, pool: WorkerPool) -> None:
         super().__init__(job)
         self._rl = job.rl
+        self._objective = job.objective
         self._prompts = job.prompts
         self._controller = controller
         self._pool = pool
@@ -109,7 +112,7 @@ class RolloutSource(BatchSource):
             self._controller.start_groups(later, self._expected_share(later))
         for groups in self._controller.finished_groups(step, items):
             self._own_groups += groups
-            batch = rollout_batch([group for group in groups if group.rewards], keeps_zero_advantage=self._rl.kl > 0)
+            batch = rollout_batch([group for group in groups if group.rewards], self._objective)
             if batch:
                 yield batch
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from atoll.config.options import listed
 from atoll.config.rl import RlConfig
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
@@ -19,7 +20,7 @@ from atoll.net.transport.token import listener_token
 from atoll.reinforcement.controller import RolloutController
 from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.job import RlJob, check_quantized_base, prepare_rl_job, reopen_rl_job
-from atoll.reinforcement.rewards import Reward
+from atoll.reinforcement.rewards import WeightedRewards
 from atoll.reinforcement.sample_log import SampleLog
 from atoll.reinforcement.source import RolloutSource
 from atoll.reinforcement.tools import Tools
@@ -57,13 +58,14 @@ class RlTask(TrainingTask):
         rl = self._rl
         self._port = _open_port(rl.listen, run_scope(rl.for_trainer()), stack) if rl.listen else None
         self._functions = stack.enter_context(closing(FunctionPool(rl.call_timeout, rl.call_processes)))
-        self._reward = Reward(rl.reward or "", self._functions)
+        self._rewards = WeightedRewards(listed(rl.reward), rl.weights_of_rewards, self._functions)
         self._tools = Tools(rl.tools, self._functions) if rl.tools else None
         self._tool_schemas = self._tools.schemas if self._tools else []
         self._worker_stack = stack.enter_context(ExitStack())
 
     def prepare(self, config: TrainConfig) -> RlJob:
-        job = prepare_rl_job(self._rl, config, self._tool_schemas, self._reward.gold_answer)
+        job = prepare_rl_job(self._rl, config, self._tool_schemas, self._rewards.check_row)
+        self._rewards.use_columns_of(job.all_prompts)
         # The policy gradient is that of the model's own distribution, so rollouts must be sampled from that.
         unused = ", ".join(keys_in_effect(read_generation_config(job.model_info.folder)))
         if unused:
@@ -73,14 +75,16 @@ class RlTask(TrainingTask):
         return job
 
     def reopen(self, config: TrainConfig, model_folder: Path, model_id: str, corpus_folders: Sequence[Path]) -> RlJob:
-        return reopen_rl_job(self._rl, config, self._tool_schemas, self._reward.gold_answer, model_folder, model_id)
+        job = reopen_rl_job(self._rl, config, self._tool_schemas, self._rewards.check_row, model_folder, model_id)
+        self._rewards.use_columns_of(job.all_prompts)
+        return job
 
     def build(self, job: Job, device: torch.device, scratch: Path, world: World | None) -> tuple[Learner, Sizing, str]:
         assert isinstance(job, RlJob)
         if job.config.quantize:
             check_quantized_base(job)
         self._pool = self._worker_stack.enter_context(closing(WorkerPool(job, device, self._functions.loop)))
-        self._controller = RolloutController(job, self._pool, self._functions, self._reward, self._tools)
+        self._controller = RolloutController(job, self._pool, self._functions, self._rewards, self._tools)
         source = RolloutSource(job, self._controller, self._pool)
         parts = replace(training_parts(job.config), source=lambda _: source)
         try:
