@@ -102,6 +102,12 @@ class LossModel:
         """The blocks' forward pass as in training, for the sake of their hooks."""
         self._run(self.model.base_model, self._pack(samples, True, lora_dropout_seed))
 
+    @torch.no_grad()
+    def head_input(self, samples: Sequence[MaskedSample]) -> Tensor:
+        """The hidden state before each target, without dropout."""
+        packing = self._pack(samples, is_training=False)
+        return predicting_rows(self._run(self.model.base_model, packing)[0][0], packing, self.backend)
+
     def _pack(self, samples: Sequence[MaskedSample], is_training: bool, lora_dropout_seed: int | None) -> Packing:
         assert self.packed or len(samples) == 1
         uses_dropout = self.random and is_training

@@ -44,6 +44,27 @@ def losses(
     check: Callable[[], None],
 ) -> list[float]:
     """The summed loss of each variant on its own micro-batches."""
+    # The head's bias and trained rows lie in a slot that holds one variant at a time, so each variant's are copied.
+    chunks = []
+    copies = []
+    for variant, hidden in enumerate(head_inputs(window, visit, variants, check)):
+        targets = torch.cat([packing.targets for packing in variants[variant]])
+        chunks.append(tiled_softmaxes(hidden, targets, token_losses[variant]))
+        copies.append({tile: [each.clone() for each in _small_tensors(head)] for tile, head in window.heads.items()})
+    for tile, variant in visit(window.units.head):
+        check()
+        for tensor, values in zip(_small_tensors(window.heads[tile]), copies[variant][tile], strict=True):
+            tensor.copy_(values)
+        for chunk in chunks[variant]:
+            chunk.add(window.heads[tile])
+    return [sum(chunk.finish(None) for chunk in variant_chunks) for variant_chunks in chunks]
+
+
+@torch.no_grad()
+def head_inputs(
+    window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Packing]], check: Callable[[], None]
+) -> Iterator[Tensor]:
+    """For each variant, the hidden state before each target. Meanwhile its weights outside the blocks are loaded."""
     staged = window.staged
     units = window.units
     if staged.model.training:
@@ -57,22 +78,10 @@ def losses(
             check()
             runner.forward_block(activations[variant][number], index)
 
-    # The head's bias and trained rows lie in a slot that holds one variant at a time, so each variant's are copied.
-    chunks = []
-    copies = []
     for _, variant in visit([units.rest]):
         # Popped, so that each hidden state is freed once it is used.
         hidden = torch.cat([staged.leave(packing, activations[variant].pop(0).value) for packing in variants[variant]])
-        targets = torch.cat([packing.targets for packing in variants[variant]])
-        chunks.append(tiled_softmaxes(hidden.to(staged.backend.dtype), targets, token_losses[variant]))
-        copies.append({tile: [each.clone() for each in _small_tensors(head)] for tile, head in window.heads.items()})
-    for tile, variant in visit(units.head):
-        check()
-        for tensor, values in zip(_small_tensors(window.heads[tile]), copies[variant][tile], strict=True):
-            tensor.copy_(values)
-        for chunk in chunks[variant]:
-            chunk.add(window.heads[tile])
-    return [sum(chunk.finish(None) for chunk in variant_chunks) for variant_chunks in chunks]
+        yield hidden.to(staged.backend.dtype)
 
 
 def _embed(window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Packing]]) -> list[list[Activations]]:
