@@ -39,6 +39,7 @@ class Work:
     """Each island has one row."""
 
     follower_rate = math.inf
+    metric_sums = ()
 
     def __init__(self, replica, size, steps):
         self.replica, self.size, self.steps = replica, size, steps
@@ -49,7 +50,7 @@ class Work:
     def remaining_samples(self, step):
         return list(range(self.size)), [1] * self.size
 
-    def count_router_load(self, step, rows, check):
+    def step_totals(self, step, rows, check):
         return None
 
     def learn(self, step, rows, on_ready, check):

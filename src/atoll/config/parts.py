@@ -99,4 +99,4 @@ class PartFolder:
 
 
 OPTIMIZERS = PartFolder("optim", "--optimizer", ("base", "flat", "lr_schedule", "scheduled"))
-OBJECTIVES = PartFolder("objectives", "--objective", ("base",))
+OBJECTIVES = PartFolder("objectives", "--objective", ("base", "preference"))

@@ -88,7 +88,7 @@ class FlatParams:
         self.weights = torch.empty(self.layout.size, device=device)
         for name, view in self.layout.views(self.weights).items():
             self.parameters[name].data = view.copy_(self.parameters[name].data)
-        self._in_use = self.weights
+        self.in_use = self.weights
         self.gradients = torch.empty(0, device=device)
         self.renew_gradients()
         self._working_copy = None
@@ -97,8 +97,8 @@ class FlatParams:
 
     def use(self, flat: Tensor) -> None:
         """From now on the model computes with these weights, which are laid out like `weights`."""
-        if flat is not self._in_use:
-            self._in_use = flat
+        if flat is not self.in_use:
+            self.in_use = flat
             for name, view in self.layout.views(flat).items():
                 self.parameters[name].data = view
         self.expire_working_copy()
@@ -106,7 +106,7 @@ class FlatParams:
     def expire_working_copy(self) -> None:
         """Call it before the model runs, whenever anything may have written to the weights."""
         if self._working_copy:
-            self._working_copy.follow(self._in_use)
+            self._working_copy.follow(self.in_use)
 
     def renew_gradients(self) -> None:
         """Zero the gradients by giving them new memory. `gradients` stays the same object."""

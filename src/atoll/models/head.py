@@ -15,7 +15,7 @@ from atoll.kernels.base import Backend, LogitSettings, LogitsGradient, PartialSo
 from atoll.kernels.reference.softmax import scale_and_cap
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
-from atoll.models.token_loss import TokenLoss, even_chunks
+from atoll.models.token_loss import ChunkBackward, TokenLoss
 
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -43,6 +43,10 @@ class Head:
         """Trained rows that stand in for those of a frozen `weight`."""
         self.scale, self.softcap = logit_scale_and_cap(model.config)
 
+    @property
+    def is_trained(self) -> bool:
+        return self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad) or bool(self.rows)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish(self._matmul(hidden, None).float())
 
@@ -63,18 +67,19 @@ class Head:
         """
         weight = working_weights([self.weight]).to(self.backend.dtype)
         settings = self.logit_settings(token_loss.objective.temperature)
-        total = hidden.new_zeros((), dtype=torch.float32)
-        d_hidden = torch.empty_like(hidden)
-        for chunk in even_chunks(len(hidden), chunk_tokens(len(weight), hidden.device)):
+
+        def forward(chunk: slice) -> tuple[Tensor, ChunkBackward]:
             logprobs, gradient = self.backend.target_logprobs(
                 self._matmul(hidden[chunk], weight), targets[chunk], settings
             )
-            losses, d_logprobs = token_loss(logprobs, chunk, factor)
-            total += losses.sum()
-            if d_logprobs is not None:
-                d_hidden[chunk] = self.backward(hidden[chunk], gradient, d_logprobs / settings.temperature, weight)
-            del gradient  # It holds the logits.
-        return total, d_hidden
+
+            def backward(d_logprobs: Tensor) -> Tensor:
+                return self.backward(hidden[chunk], gradient, d_logprobs / settings.temperature, weight)
+
+            return logprobs, backward
+
+        max_tokens = chunk_tokens(len(weight), hidden.device)
+        return token_loss.over_chunks(hidden, max_tokens, forward, factor, self.is_trained)
 
     def partial_softmax(
         self, hidden: Tensor, targets: Tensor, settings: LogitSettings, weight: Tensor | None = None

@@ -1,6 +1,6 @@
 """Applies an objective to the log-probabilities of a micro-batch's loss tokens. Every executor's head calls this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -9,17 +9,23 @@ import torch
 from torch import Tensor
 
 from atoll.core.device import upload
+from atoll.models.rows import Rows
 
 Extras = Mapping[str, Tensor]
 """What an objective needs besides log-probabilities, such as advantages: by name, one value for each loss token."""
 
 TOKEN_INDEX = "token_index"
 """With an extra of this name, the log-probabilities are also recorded, each under its token's value of it."""
+ROW_GRADIENT = "row_gradient"
+"""An extra of this name is the gradient of row losses that an earlier forward pass has computed and counted."""
+
+ChunkBackward = Callable[[Tensor], Tensor]
+"""From the gradient of a chunk's log-probabilities to that of its hidden states. It holds the chunk's logits."""
 
 
 @dataclass(frozen=True)
 class TokenObjective:
-    """The part of an objective that runs beside the head, on any chunk of the loss tokens."""
+    """The part of an objective that runs beside the head: `token_losses` on any chunk of tokens, or `row_losses`."""
 
     temperature: float = 1.0
     """Divides the logits before the softmax."""
@@ -32,6 +38,22 @@ class TokenObjective:
         """Values for each token, whose means go to `metrics.jsonl`."""
         return {}
 
+    def row_losses(self, logprobs: Tensor, extras: Extras, rows: Rows) -> Tensor:
+        """The loss of each row, from all its loss tokens. If a subclass defines it, it replaces `token_losses`."""
+        raise NotImplementedError
+
+    def row_metrics(self, logprobs: Tensor, extras: Extras, rows: Rows) -> dict[str, Tensor]:
+        """Values for each row, whose means go to `metrics.jsonl`. A row with NaN is left out of that mean."""
+        return {}
+
+    @property
+    def has_row_losses(self) -> bool:
+        return type(self).row_losses is not TokenObjective.row_losses
+
+    @property
+    def samples_per_row(self) -> int:
+        return 1
+
 
 @dataclass
 class TokenTotals:
@@ -41,6 +63,11 @@ class TokenTotals:
     metrics: dict[str, Tensor] = field(default_factory=dict)
     logprobs: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     """For each chunk, its `TOKEN_INDEX` values and its log-probabilities."""
+    row_metrics: dict[str, Tensor] = field(default_factory=dict)
+    """By name, the sum over the rows and their number."""
+
+    def add_row_metric(self, name: str, sum_and_count: Tensor) -> None:
+        self.row_metrics[name] = self.row_metrics[name] + sum_and_count if name in self.row_metrics else sum_and_count
 
     def add_metric(self, name: str, total: Tensor) -> None:
         self.metrics[name] = self.metrics[name] + total if name in self.metrics else total
@@ -53,6 +80,13 @@ class TokenLoss:
     objective: TokenObjective = field(default_factory=TokenObjective)
     extras: Extras = field(default_factory=dict)
     totals: TokenTotals = field(default_factory=TokenTotals)
+    loss_token_counts: Sequence[int] = ()
+    """Of each sample. Row losses need them, and whole rows."""
+
+    @property
+    def needs_all_tokens(self) -> bool:
+        """Whether it must be called with all loss tokens as one chunk."""
+        return self.objective.has_row_losses and ROW_GRADIENT not in self.extras
 
     def __call__(self, logprobs: Tensor, chunk: slice, factor: float | None) -> tuple[Tensor, Tensor | None]:
         """The losses of a chunk of the loss tokens, and the gradient of `factor` times their sum for `logprobs`.
@@ -62,12 +96,83 @@ class TokenLoss:
         extras = {name: values[chunk] for name, values in self.extras.items()}
         logprobs = logprobs.detach()
         self._add_to_totals(logprobs, extras)
+        if ROW_GRADIENT in extras:
+            return torch.zeros_like(logprobs), None if factor is None else extras[ROW_GRADIENT] * factor
         if factor is None:
-            return self.objective.token_losses(logprobs, extras), None
+            return self._losses(logprobs, extras), None
         with torch.enable_grad():
-            losses = self.objective.token_losses(logprobs.requires_grad_(), extras)
+            losses = self._losses(logprobs.requires_grad_(), extras)
             (gradient,) = torch.autograd.grad(losses.sum(), logprobs)
         return losses.detach(), gradient * factor
+
+    def over_chunks(
+        self,
+        hidden: Tensor,
+        max_tokens: int,
+        forward: Callable[[slice], tuple[Tensor, ChunkBackward]],
+        factor: float | None,
+        trains_head: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the gradient of `factor` times it for `hidden`, with one chunk's logits at a time.
+
+        `forward` gives a chunk's log-probabilities.
+        """
+        chunks = even_chunks(len(hidden), max_tokens)
+        d_hidden = torch.empty_like(hidden)
+        if self.needs_all_tokens and len(chunks) > 1:
+            return self._over_chunks_of_rows(chunks, forward, factor, trains_head, d_hidden), d_hidden
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for chunk in chunks:
+            logprobs, backward = forward(chunk)
+            losses, d_logprobs = self(logprobs, chunk, factor)
+            total += losses.sum()
+            if d_logprobs is not None:
+                d_hidden[chunk] = backward(d_logprobs)
+            del backward
+        return total, d_hidden
+
+    def _over_chunks_of_rows(
+        self,
+        chunks: list[slice],
+        forward: Callable[[slice], tuple[Tensor, ChunkBackward]],
+        factor: float | None,
+        trains_head: bool,
+        d_hidden: Tensor,
+    ) -> Tensor:
+        """No token's gradient is known before the last chunk.
+
+        Under a frozen head, that gradient only scales the token's row of `d_hidden`, which can be done afterwards. A
+        trained head computes the logits of the earlier chunks again.
+        """
+        parts = []
+        backward = None
+        for chunk in chunks:
+            backward = None  # Frees the logits of the chunk before.
+            logprobs, backward = forward(chunk)
+            parts.append(logprobs)
+            if factor and not trains_head:
+                d_hidden[chunk] = backward(torch.full_like(logprobs, factor))
+        losses, d_logprobs = self(torch.cat(parts), slice(None), factor)
+        if d_logprobs is None:
+            return losses.sum()
+        if factor and not trains_head:
+            d_hidden.mul_(d_logprobs[:, None] / factor)
+            return losses.sum()
+        for chunk in reversed(chunks):
+            backward = backward or forward(chunk)[1]
+            d_hidden[chunk] = backward(d_logprobs[chunk])
+            backward = None
+        return losses.sum()
+
+    def _losses(self, logprobs: Tensor, extras: Extras) -> Tensor:
+        if not self.objective.has_row_losses:
+            return self.objective.token_losses(logprobs, extras)
+        rows = Rows(self.loss_token_counts, self.objective.samples_per_row, logprobs.device)
+        for name, values in self.objective.row_metrics(logprobs.detach(), extras, rows).items():
+            is_counted = values.isfinite()
+            total = values.float().masked_fill(~is_counted, 0).sum()
+            self.totals.add_row_metric(name, torch.stack([total, is_counted.float().sum()]))
+        return self.objective.row_losses(logprobs, extras, rows)
 
     def _add_to_totals(self, logprobs: Tensor, extras: Extras) -> None:
         self.totals.num_tokens += len(logprobs)

@@ -12,7 +12,7 @@ from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
 from atoll.models.head import Head, chunk_tokens
 from atoll.models.staged import StagedModel
-from atoll.models.token_loss import TokenLoss, even_chunks
+from atoll.models.token_loss import ChunkBackward, TokenLoss
 from atoll.models.transforms import ends_of
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut, spans
@@ -51,6 +51,8 @@ class ParallelVocabulary:
         self.head = Head(staged.model, staged.backend)
         self.head.first_token = start
         self.head.rows = trained.of_head(start, stop, gradient_scale=tp) if trained else None
+        self._trains_head = self.head.is_trained or bool(trained)
+        """The same on all ranks, although some may hold no trained row."""
 
     def look_up(self, ids: Tensor) -> Tensor:
         """This rank's term of the embeddings: zero for other slices' tokens."""
@@ -58,43 +60,54 @@ class ParallelVocabulary:
         found = self._staged.look_up(rows[None]).float()
         return found * is_local[None, :, None] if self.group.peers else found
 
+    @torch.no_grad()
     def loss(
         self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, factor: float | None
     ) -> tuple[Tensor, Tensor]:
         """As `Head.loss`, called by all ranks of the group together. The gradient is this slice's term."""
         if not (self.group.peers and len(hidden)):
             return self.head.loss(hidden, targets, token_loss, factor)
-        losses = []
-        gradients = []
+
+        def forward(chunk: slice) -> tuple[Tensor, ChunkBackward]:
+            return self._start_logprobs(hidden[chunk], targets[chunk], token_loss.objective.temperature)()
+
         # Slices differ in length, and all ranks must cut the same chunks.
-        for chunk in even_chunks(len(hidden), chunk_tokens(self._largest_slice, hidden.device)):
-            loss, gradient = self.start_loss(hidden, targets, token_loss, chunk)(factor)
-            losses.append(loss)
-            gradients.append(gradient)
-        return torch.stack(losses).sum(), torch.cat(gradients)
+        max_tokens = chunk_tokens(self._largest_slice, hidden.device)
+        return token_loss.over_chunks(hidden, max_tokens, forward, factor, self._trains_head)
 
     @torch.no_grad()
-    def start_loss(self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, chunk: slice) -> PendingLoss:
+    def start_loss(self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> PendingLoss:
+        """As `loss`, in one chunk and two stages."""
+        pending = self._start_logprobs(hidden, targets, token_loss.objective.temperature)
+
+        @torch.no_grad()
+        def finish(factor: float | None) -> tuple[Tensor, Tensor]:
+            logprobs, backward = pending()
+            losses, d_logprobs = token_loss(logprobs, slice(None), factor)
+            return losses.sum(), hidden[:0] if d_logprobs is None else backward(d_logprobs)
+
+        return finish
+
+    def _start_logprobs(
+        self, hidden: Tensor, targets: Tensor, temperature: float
+    ) -> Callable[[], tuple[Tensor, ChunkBackward]]:
         """Compute this slice's logits, and start sending the other ranks two numbers for each token."""
         head = self.head
-        hidden = hidden[chunk]
-        targets = targets[chunk]
         weight = working_weights([head.weight]).to(head.backend.dtype)
-        settings = head.logit_settings(token_loss.objective.temperature)
+        settings = head.logit_settings(temperature)
         softmax, target_logits = head.partial_softmax(hidden, targets, settings, weight)
         by_rank = target_logits.new_empty(self.group.size, 2, len(hidden), 1)
         by_rank[self.group.rank] = torch.stack([softmax.logsumexp(), target_logits])
         all_gather = self.group.all_gather(by_rank.unbind())
 
-        @torch.no_grad()
-        def finish(factor: float | None) -> tuple[Tensor, Tensor]:
+        def finish() -> tuple[Tensor, ChunkBackward]:
             all_gather.wait()
             logsumexp = by_rank[:, 0].logsumexp(0)
-            logprobs = (by_rank[:, 1].sum(0) - logsumexp)[:, 0]
-            losses, d_logprobs = token_loss(logprobs, chunk, factor)
-            if d_logprobs is None:
-                return losses.sum(), hidden[:0]
             gradient = partial(softmax.gradient, logsumexp, targets, settings)
-            return losses.sum(), head.backward(hidden, gradient, d_logprobs / settings.temperature, weight)
+
+            def backward(d_logprobs: Tensor) -> Tensor:
+                return head.backward(hidden, gradient, d_logprobs / temperature, weight)
+
+            return (by_rank[:, 1].sum(0) - logsumexp)[:, 0], backward
 
         return finish

@@ -247,7 +247,15 @@ class Exchange:
         loss, tokens, timing = self._compute(step, commit_s)
         self._work.fence()
         self._guard.computed_step = step
-        encode_report = partial(reports.encode, loss, tokens, self._work.requests(), timing, self._work.follower_rate)
+        encode_report = partial(
+            reports.encode,
+            loss,
+            tokens,
+            self._work.requests(),
+            timing,
+            self._work.follower_rate,
+            metric_sums=self._work.metric_sums,
+        )
         if self.chooser.needs_timing(step):
             # The first step is timed before anything is chosen, and counts like any other.
             self.chooser.observe(self._decode(step, self.link.all_gather(encode_report([]))))
@@ -265,7 +273,7 @@ class Exchange:
         loss = 0.0
         tokens = 0
         with suppress(Interrupted):
-            start += self._sum_router_load(step, samples, check)
+            start += self._sum_step_totals(step, samples, check)
             loss, tokens = self._work.learn(step, samples, self._on_ready, check)
         now = time.perf_counter()
         timing = StepTiming(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
@@ -286,20 +294,20 @@ class Exchange:
         self.in_flight.prepared = step
         self._transfer_s = time.perf_counter() - start
 
-    def _sum_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> float:
-        """All-reduce the router load before backward, if a load-balancing loss needs it. Returns the wait."""
+    def _sum_step_totals(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> float:
+        """All-reduce what the loss needs of the whole step before backward, if anything. Returns the wait."""
         try:
-            own = self._work.count_router_load(step, samples, check)
+            own = self._work.step_totals(step, samples, check)
         except Interrupted:
             # The sum of a step that is given up is never used, but the collectives must keep their order.
-            own = self._work.count_router_load(step, [], lambda: None)
+            own = self._work.step_totals(step, [], lambda: None)
         if own is None:
             return 0.0
         start = time.perf_counter()
-        total = self.link.all_reduce(own.flatten())
-        if not self._guard.await_router_load(step, total, self._may_give_up):
+        total = self.link.all_reduce(own)
+        if not self._guard.await_step_totals(step, total, self._may_give_up):
             raise Interrupted
-        self._work.set_router_load(step, total.wait().view_as(own))
+        self._work.set_step_totals(step, total.wait())
         return time.perf_counter() - start
 
     def _send_weight_changes(self, step: int) -> None:
@@ -346,7 +354,8 @@ class Exchange:
     def _decode(self, step: int, arrival: Pending[list[Tensor]] | StepReport) -> StepReport:
         if isinstance(arrival, StepReport):
             return arrival
-        return reports.decode(step, arrival.wait(), summed=not self.in_flight.choice.steps_alone)
+        is_summed = not self.in_flight.choice.steps_alone
+        return reports.decode(step, arrival.wait(), is_summed, len(self._work.metric_sums))
 
     @property
     def _max_lag(self) -> int:

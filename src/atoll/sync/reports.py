@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from enum import IntFlag
 from functools import reduce
+from itertools import zip_longest
 from operator import or_
 
 import torch
@@ -54,11 +55,13 @@ class StepReport:
     """`compute_s` and `tokens` are by island."""
     is_scheduled: bool = False
     """Whether a `RoundScheduler` made up the step."""
+    metric_sums: Sequence[float] = ()
+    """`StepWork.metric_sums`, added up over the islands."""
 
 
 _REQUESTS_COLUMN = 2
 _NUM_FIXED_COLUMNS = 7
-"""The fingerprint follows these."""
+"""The metrics' sums follow these, and then the fingerprint."""
 
 
 def encode(
@@ -68,21 +71,30 @@ def encode(
     timing: StepTiming,
     follower_rate: float,
     fingerprint: Sequence[float],
+    metric_sums: Sequence[float] = (),
 ) -> Tensor:
-    return torch.tensor([loss, tokens, requests, *astuple(timing), follower_rate, *fingerprint], dtype=torch.float64)
+    fixed = [loss, tokens, requests, *astuple(timing), follower_rate]
+    return torch.tensor([*fixed, *metric_sums, *fingerprint], dtype=torch.float64)
+
+
+def add_metric_sums(total: Sequence[float], term: Sequence[float], factor: float = 1.0) -> list[float]:
+    """An empty list stands for zeros."""
+    return [before + factor * value for before, value in zip_longest(total, term, fillvalue=0.0)]
 
 
 def add_request(report: Tensor, request: FleetRequest) -> None:
     report[_REQUESTS_COLUMN] = int(report[_REQUESTS_COLUMN]) | request
 
 
-def decode(step: int, parts: Sequence[Tensor], summed: bool) -> StepReport:
+def decode(step: int, parts: Sequence[Tensor], summed: bool, num_metric_sums: int = 0) -> StepReport:
     table = torch.stack(list(parts))
     losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :_NUM_FIXED_COLUMNS].T.tolist()
     # The island that came last to a sum waited for the links alone. A message is late only behind the slowest link.
     timing = StepTiming(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
     all_requests = FleetRequest(reduce(or_, map(int, requests)))
-    first, *others = table[:, _NUM_FIXED_COLUMNS:].tolist()
+    fingerprint_start = _NUM_FIXED_COLUMNS + num_metric_sums
+    metric_sums = table[:, _NUM_FIXED_COLUMNS:fingerprint_start].sum(0).tolist()
+    first, *others = table[:, fingerprint_start:].tolist()
     if first and not all(fingerprints_match(first, other) for other in others):
         all_requests |= FleetRequest.REPAIR
-    return StepReport(step, sum(losses), all_requests, timing, min(rates), step_s, tokens)
+    return StepReport(step, sum(losses), all_requests, timing, min(rates), step_s, tokens, metric_sums=metric_sums)

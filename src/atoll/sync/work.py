@@ -19,6 +19,10 @@ class StepWork(Protocol):
     """The steps that are left."""
 
     @property
+    def metric_sums(self) -> Sequence[float]:
+        """This island's part of the step's metrics, which add up like the loss. Their number never changes."""
+
+    @property
     def follower_rate(self) -> float:
         """The bytes per second that reach this island's slowest follower, or infinity."""
 
@@ -27,11 +31,14 @@ class StepWork(Protocol):
     def remaining_samples(self, step: int) -> tuple[list[int], list[int]]:
         """The step's samples that no island has had yet, and their token counts. Any thread may call this."""
 
-    def count_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        """What a load-balancing loss needs of these samples before backward, if anything. It is all-reduced."""
+    def step_totals(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """What the loss needs of these samples before backward, if anything, such as their router load.
 
-    def set_router_load(self, step: int, totals: Tensor) -> None:
-        """Receive the sum of all islands' counts. Without it, an island counts over all the step's samples itself."""
+        It is flat, and is all-reduced.
+        """
+
+    def set_step_totals(self, step: int, totals: Tensor) -> None:
+        """Receive the sum over all islands. Without it, an island goes through all the step's samples itself."""
 
     def learn(
         self, step: int, samples: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]

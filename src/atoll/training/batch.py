@@ -31,6 +31,12 @@ class Batch:
     """Whether more of the step's samples may follow."""
     lora_dropout_seed: int | None = None
     """The step's, if the adapters have dropout. It acts in every pass over this batch, with or without backward."""
+    samples_per_row: int = 1
+    """With 2, the samples are preference pairs: each chosen sample is followed by its rejected one."""
+    read_unrelated: Callable[[int], MaskedSample] | None = None
+    """In labeled data, gives for a sample another one of the same data. It is the same one in every epoch."""
+    step_totals: Sequence[float] = ()
+    """For `Objective.prepare`: the objective's `step_totals`, summed over all islands' samples of the step."""
 
     @classmethod
     def of(cls, samples: Sequence[MaskedSample]) -> Self:
@@ -40,6 +46,29 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def rows(self) -> list[range]:
+        """The samples of each row."""
+        size = self.samples_per_row
+        return [range(start, start + size) for start in range(0, len(self), size)]
+
+    @property
+    def row_lengths(self) -> list[int]:
+        return [sum(self.lengths[index] for index in row) for row in self.rows]
+
+    def samples_of_rows(self, rows: Iterable[int]) -> list[int]:
+        size = self.samples_per_row
+        return [row * size + offset for row in rows for offset in range(size)]
+
+    def with_sample_extras(self, **extras: Sequence[float]) -> Self:
+        """From one value for each sample, which all its loss tokens get. `Rows.first` gives it back."""
+        counts = self.loss_token_counts
+        for_tokens = {
+            name: [np.full(count, value, np.float32) for count, value in zip(counts, values, strict=True)]
+            for name, values in extras.items()
+        }
+        return self.with_extras(**for_tokens)
 
     def with_extras(self, **extras: Sequence[np.ndarray]) -> Self:
         return replace(self, extras={**self.extras, **extras})
@@ -51,19 +80,26 @@ class Batch:
         """For the loss tokens of these samples, end to end."""
         return {name: np.concatenate([values[index] for index in indices]) for name, values in self.extras.items()}
 
+    def counts_of(self, indices: Iterable[int]) -> list[int]:
+        return [self.loss_token_counts[index] for index in indices]
+
     def select(self, indices: Sequence[int]) -> "Batch":
+        """`indices` are those of whole rows."""
         dropout_key = self.dropout_key
+        read_unrelated = self.read_unrelated
         return Batch(
             read=lambda index: self.read(indices[index]),
             lengths=[self.lengths[index] for index in indices],
-            loss_token_counts=[self.loss_token_counts[index] for index in indices],
+            loss_token_counts=self.counts_of(indices),
             extras={name: [values[index] for index in indices] for name, values in self.extras.items()},
             dropout_key=(lambda index: dropout_key(indices[index])) if dropout_key else None,
             lora_dropout_seed=self.lora_dropout_seed,
+            samples_per_row=self.samples_per_row,
+            read_unrelated=(lambda index: read_unrelated(indices[index])) if read_unrelated else None,
         )
 
     def micro_batches(self, max_tokens: int | None, max_group_tokens: int = 0) -> list[list[int]]:
-        """The samples of each micro-batch. With no `max_tokens`, they go one at a time.
+        """The samples of each micro-batch. With no `max_tokens`, they go one at a time. Otherwise pairs stay whole.
 
         A group may have up to `max_group_tokens` before it is split, and its prompt computed again.
         """
@@ -71,7 +107,8 @@ class Batch:
         if max_tokens is None or not indices:
             return [[index] for index in indices]
         if self.groups is None:
-            return pack_micro_batches(indices, self.lengths, max_tokens)
+            lengths = self.row_lengths
+            return [self.samples_of_rows(rows) for rows in pack_micro_batches(range(len(lengths)), lengths, max_tokens)]
         return self._micro_batches_by_group(self.groups, max_tokens, max_group_tokens or max_tokens)
 
     def _micro_batches_by_group(

@@ -5,11 +5,13 @@ from pathlib import Path
 import torch
 
 from atoll.core.device import pick_dtype, release_memory, reuse_buffers
+from atoll.core.seeds import derive
 from atoll.kernels.select import select_training_backend
 from atoll.models.fused import Fuse
 from atoll.models.loss_model import LossModel
 from atoll.models.transforms import Recompute, Transform
 from atoll.training.adapter_options import adapters
+from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.executors.loaded import LoadedExecutor, describe_ceiling, describe_step
 from atoll.training.executors.local import LocalExecutor
@@ -21,6 +23,7 @@ from atoll.training.learner import Learner
 from atoll.training.memory.planner import OffloadPlan, fit_job, free_bytes_per_process, size_job
 from atoll.training.memory.sizing import Sizing
 from atoll.training.parts import TrainingParts, training_parts
+from atoll.training.reference import ReferenceCache
 from atoll.training.resident_model import load_with_adapters
 
 
@@ -33,17 +36,28 @@ def build_learner(
 ) -> tuple[Learner, Sizing, str]:
     """The learner, its sizes, and a description of how the model runs.
 
-    `world` holds the ranks of a `--layout`. Nameless files may go to `scratch`.
+    `world` holds the ranks of a `--layout`. `scratch` is the run's folder, which also takes nameless files.
     """
     parts = parts or training_parts(job.config)
     loaded = load_sharded(job, world, scratch) if world else _load_in_one_process(job, device, scratch, parts)
     executor = parts.gradient_estimator(job, loaded.executor)
     if pick_dtype(job.config.dtype, world.device if world else device) == torch.float16:
         executor = LossScalingExecutor(executor, is_sweep=bool(job.config.sweep))
-    learner = Learner(job, parts.source(job), job.objective, executor, parts.optimizer(job, executor))
+    optimizer = parts.optimizer(job, executor)
+    reference_cache = None
+    if job.objective.needs_reference_sums:
+        executor.keep_starting_weights(scratch)
+        reference_cache = ReferenceCache(RunDirectory(scratch).reference_logprobs, _reference_id(job, device))
+    learner = Learner(job, parts.source(job), job.objective, executor, optimizer, reference_cache)
     release_memory()
     reuse_buffers()
     return learner, loaded.sizing, loaded.summary + describe_ceiling(job.config, loaded.sizing)
+
+
+def _reference_id(job: Job, device: torch.device) -> str:
+    """Precision and kernels may change on resuming, and the reference must be rounded as the policy is."""
+    computation = pick_dtype(job.config.dtype, device), device.type, job.config.kernels
+    return f"{derive(str(sorted(job.identity.items())), str(computation)):x}"
 
 
 def _load_in_one_process(job: Job, device: torch.device, scratch: Path, parts: TrainingParts) -> LoadedExecutor:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,38 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.data.corpus import Corpus
+from atoll.models.token_loss import TokenTotals
 from atoll.training.batch import Batch
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, ignore
 from atoll.training.job import Job
+from atoll.training.objective_runner import ObjectiveRunner, cache_reference_sums
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.scheduled import ScheduledOptimizer
 from atoll.training.optim.sgd import Sgd
+from atoll.training.reference import ReferenceCache
 from atoll.training.source import BatchSource
 from atoll.training.sync_options import may_exchange
 
 # Compiling takes about a minute and gains a few per cent.
 _WORTH_COMPILING_S = 1800
 _EXPERT_LOADS_EVERY = 100
+_MAX_STEPS_AHEAD = 64
+_MAX_TOKENS_AHEAD = 2**18
 
 
 class Learner:
     """Its four parts are independent choices: any objective works with any executor and any optimizer."""
 
     def __init__(
-        self, job: Job, source: BatchSource, objective: Objective, executor: Executor, optimizer: ScheduledOptimizer
+        self,
+        job: Job,
+        source: BatchSource,
+        objective: Objective,
+        executor: Executor,
+        optimizer: ScheduledOptimizer,
+        reference_cache: ReferenceCache | None = None,
     ) -> None:
+        """With a `reference_cache`, the executor must have kept its starting weights."""
         self._job = job
         self.source = source
         self.objective = objective
@@ -39,6 +51,9 @@ class Learner:
         self.replica = optimizer.replica
         self.metrics: dict[str, Any] = {}
         """Of the last step, for its line in `metrics.jsonl`."""
+        self.metric_sums = objective.metric_sums(TokenTotals())
+        """This island's part of the last step's `Objective.metric_sums`."""
+        self._reference_cache = reference_cache
         self.warming_up = True
         """Whether the next step may take far longer than those before it."""
         self._reference = executor.new_params(Sgd(), is_exchanged=False) if objective.needs_reference else None
@@ -58,6 +73,14 @@ class Learner:
         self.executor.use(self.optimizer.params_for(step))
         return self.executor.count_router_load(self.source.batches(step, items), check)
 
+    def objective_totals(self, step: int, items: Sequence[int], check: Callable[[], None]) -> list[float]:
+        """What the objective needs to know of these items before backward. The totals of a step's parts add up."""
+        if not self.objective.num_step_totals:
+            return []
+        runner = self._runner(self.optimizer.params_for(step), check)
+        self._cache_step_reference(step, items, check)
+        return runner.step_totals(self.source.batches(step, items))
+
     def compute_gradients(
         self,
         step: int,
@@ -65,11 +88,13 @@ class Learner:
         on_ready: Callable[[str], None] = ignore,
         check: Callable[[], None] = ignore,
         router_totals: Tensor | None = None,
+        objective_totals: Sequence[float] | None = None,
     ) -> float:
         """Set `replica.gradients` from these items, and return their loss. Both are divided by the whole step's weight.
 
         Nothing else changes, so a step can be repeated by any set of islands, or dropped halfway.
-        The other arguments are as in `GradientRequest`.
+        Without the whole step's `objective_totals`, those of these items stand for them. The other arguments are as in
+        `GradientRequest`.
         """
         start = time.perf_counter()
         params = self.optimizer.params_for(step)
@@ -85,8 +110,15 @@ class Learner:
             ignore if is_online else on_ready,
             self.source.after_micro_batch,
         )
-        self.executor.use(params)
-        stats = self.executor.forward_backward(self._prepared(self.source.batches(step, items), params, check), request)
+        totals = self.objective_totals(step, items, check) if objective_totals is None else objective_totals
+        runner = self._runner(params, check)
+        self._cache_step_reference(step, items, check)
+        first_pass = PassStats()
+        batches = (runner.prepare(batch, totals, first_pass) for batch in self.source.batches(step, items))
+        stats = self.executor.forward_backward(batches, request)
+        stats.loss += first_pass.loss
+        stats.tokens.row_metrics |= first_pass.tokens.row_metrics
+        self.metric_sums = self.objective.metric_sums(stats.tokens)
         self.source.end_step(stats)
         late_weight = self._weight(step) if is_online else 1.0
         self._undivided_weight = late_weight
@@ -117,19 +149,33 @@ class Learner:
         self.metrics |= update.metrics
         return update.grad_norm
 
-    def evaluate(self, corpus: Corpus, indices: Sequence[int], check: Callable[[], None] = ignore) -> list[float]:
-        """The job's measure, summed over these held-out samples, for each of its runs."""
-        return [self._evaluate(params, corpus, indices, check) for params in self.optimizer.evaluated_params()]
+    def evaluate(
+        self,
+        corpus: Corpus,
+        indices: Sequence[int],
+        check: Callable[[], None] = ignore,
+        metric_sums: np.ndarray | None = None,
+    ) -> list[float]:
+        """The job's measure, summed over these held-out samples, for each of its runs.
+
+        Each run's `Objective.metric_sums` are added to its row of `metric_sums`.
+        """
+        runs = self.optimizer.evaluated_params()
+        if metric_sums is None:
+            metric_sums = np.zeros((len(runs), len(self.metric_sums)))
+        return [
+            self._evaluate(params, corpus, indices, check, sums) for params, sums in zip(runs, metric_sums, strict=True)
+        ]
 
     def warm_up(self) -> None:
         """Before joining a run that is under way, do whatever would make a first step slow. Gradients may change."""
         self._may_compile = False  # All islands would wait for this one's gain.
         batch = self.source.warm_up_batch() if self.warming_up else None
         if batch:
-            params = self.optimizer.params_for(1)
-            self.executor.use(params)
-            (prepared,) = self._prepared(iter([self.executor.warm_up_samples(batch)]), params, ignore)
-            self.executor.warm_up(prepared, self.objective)
+            runner = self._runner(self.optimizer.params_for(1), ignore)
+            batch = self.executor.warm_up_samples(batch)
+            self._cache_reference([batch], ignore)
+            self.executor.warm_up(runner.prepare(batch, runner.step_totals([batch]), PassStats()), self.objective)
             self.warming_up = False
 
     def state(self) -> dict[str, dict[str, Tensor]]:
@@ -139,15 +185,78 @@ class Learner:
     def _weight(self, step: int) -> float:
         return self.objective.weight(self.source.loss_token_counts(step))
 
-    def _prepared(self, batches: Iterator[Batch], params: ParamStore, check: Callable[[], None]) -> Iterator[Batch]:
-        model = _LogprobModel(self.executor, params, self._reference, self.objective.temperature, check)
-        return (self.objective.prepare(batch, model) for batch in batches)
+    def _runner(self, params: ParamStore, check: Callable[[], None]) -> ObjectiveRunner:
+        """It also puts `params` in use."""
+        executor = self.executor
+        executor.use(params)
+        forward = partial(executor.forward, check=check)
 
-    def _evaluate(self, params: ParamStore, corpus: Corpus, indices: Sequence[int], check: Callable[[], None]) -> float:
+        def reference_forward(batch: Batch, objective: Objective) -> PassStats:
+            assert self._reference
+            executor.use(self._reference)
+            try:
+                return forward(batch, objective)
+            finally:
+                executor.use(params)
+
+        return ObjectiveRunner(
+            self.objective,
+            forward,
+            executor.runs_whole_rows(self.objective.samples_per_row),
+            self._reference_cache,
+            reference_forward if self._reference else None,
+        )
+
+    def _cache_reference(
+        self, batches: Iterable[Batch], check: Callable[[], None], later: Iterable[Batch] = ()
+    ) -> None:
+        """If that takes the starting weights, the `later` batches use them too. The gradient may be destroyed."""
+        cache = self._reference_cache
+        if not cache:
+            return
+
+        def missing(batches: Iterable[Batch]) -> list[Batch]:
+            return cache.missing(each for batch in batches for each in self.objective.reference_batches(batch))
+
+        needed = missing(batches)
+        if needed:
+            with self.executor.starting_weights():
+                forward = partial(self.executor.forward, check=check)
+                cache_reference_sums(cache, needed + missing(later), forward, self.objective.temperature)
+
+    def _cache_step_reference(self, step: int, items: Sequence[int], check: Callable[[], None]) -> None:
+        self._cache_reference(self.source.batches(step, items), check, self._batches_after(step))
+
+    def _batches_after(self, step: int) -> Iterator[Batch]:
+        """Sending the starting weights to a GPU can take longer than a step, so one copy serves several.
+
+        Only an island that is alone knows its samples in advance.
+        """
+        source = self.source
+        if self.replica.gradients.is_cpu or source.num_islands > 1:
+            return
+        num_tokens = 0
+        for later in range(step + 1, min(step + _MAX_STEPS_AHEAD, self._job.steps) + 1):
+            items = source.items(later, 1)
+            num_tokens += sum(source.costs(later, items))
+            if num_tokens > _MAX_TOKENS_AHEAD:
+                return
+            yield from source.batches(later, items)
+
+    def _evaluate(
+        self,
+        params: ParamStore,
+        corpus: Corpus,
+        indices: Sequence[int],
+        check: Callable[[], None],
+        metric_sums: np.ndarray,
+    ) -> float:
         def summed_loss(batch: Batch) -> float:
-            self.executor.use(params)
-            (prepared,) = self._prepared(iter([batch]), params, check)
-            return self.executor.forward(prepared, self.objective, check).loss
+            runner = self._runner(params, check)
+            self._cache_reference([batch], check)
+            stats = runner.evaluate(batch)
+            metric_sums[:] += self.objective.metric_sums(stats.tokens)
+            return stats.loss
 
         return self.source.evaluate(corpus, indices, summed_loss)
 
@@ -155,6 +264,9 @@ class Learner:
         metrics = stats.metrics | {
             name: total.item() / max(stats.tokens.num_tokens, 1) for name, total in stats.tokens.metrics.items()
         }
+        for name, sum_and_count in stats.tokens.row_metrics.items():
+            if name not in self.objective.metric_names:  # The loop logs the whole fleet's means of those.
+                metrics[name] = (sum_and_count[0] / sum_and_count[1]).item()
         # Rollouts are streamed between forward passes of the reference model, which the routers would count too.
         if stats.routing and not self._job.is_online:
             _, run_step = self._job.place(step)
@@ -168,26 +280,6 @@ class Learner:
             self._may_compile = False
             self.warming_up = True
             self.executor.compile()
-
-
-@dataclass(frozen=True)
-class _LogprobModel:
-    executor: Executor
-    params: ParamStore
-    reference: ParamStore | None
-    temperature: float
-    check: Callable[[], None]
-
-    def logprobs(self, batch: Batch) -> list[np.ndarray]:
-        return self.executor.logprobs(batch, self.temperature, self.check)
-
-    def reference_logprobs(self, batch: Batch) -> list[np.ndarray]:
-        assert self.reference, "an objective that asks for these must say that it `needs_reference`"
-        self.executor.use(self.reference)
-        try:
-            return self.logprobs(replace(batch, lora_dropout_seed=None))
-        finally:
-            self.executor.use(self.params)
 
 
 class SkippedSteps:

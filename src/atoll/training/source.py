@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,41 @@ _EVALUATED_AT_ONCE = 256
 """Samples. Planning the micro-batches of many more would take long."""
 
 
-def corpus_batch(corpus: Corpus, indices: Sequence[int]) -> Batch:
+def corpus_batch(corpus: Corpus, indices: Sequence[int], unrelated_rows: Sequence[int] = ()) -> Batch:
+    """A labeled row's unrelated sample is drawn from `unrelated_rows`, or else from `indices`."""
     indices = list(indices)
-    return Batch(
+    if corpus.kind == "pairs":
+        return Batch(
+            lambda index: corpus.samples(indices[index // 2])[index % 2],
+            corpus.sample_lengths[indices].ravel().tolist(),
+            corpus.sample_loss_token_counts[indices].ravel().tolist(),
+            samples_per_row=2,
+        )
+    batch = Batch(
         lambda index: corpus[indices[index]],
         corpus.lengths[indices].tolist(),
         corpus.loss_token_counts[indices].tolist(),
     )
+    if corpus.labels is None:
+        return batch
+    batch = replace(batch, read_unrelated=lambda index: corpus[_other_row(indices[index], unrelated_rows or indices)])
+    return batch.with_sample_extras(is_desirable=corpus.labels[indices].tolist())
+
+
+def sample_loss_token_counts(corpus: Corpus, indices: Sequence[int]) -> np.ndarray:
+    """For each sample of these rows."""
+    counts = corpus.sample_loss_token_counts if corpus.kind == "pairs" else corpus.loss_token_counts
+    return counts[list(indices)].ravel()
 
 
 def evaluation_batches(corpus: Corpus, indices: Sequence[int]) -> Iterator[Batch]:
     for start in range(0, len(indices), _EVALUATED_AT_ONCE):
         yield corpus_batch(corpus, indices[start : start + _EVALUATED_AT_ONCE])
+
+
+def _other_row(row: int, candidates: Sequence[int]) -> int:
+    place = derive("unrelated row", row) % len(candidates)
+    return candidates[place - 1] if candidates[place] == row else candidates[place]
 
 
 class BatchSource:
@@ -45,11 +69,13 @@ class BatchSource:
         self._job = job
         lora = adapters(job.config, job.inputs.folder)
         self._has_lora_dropout = bool(lora and lora.dropout)
+        self.num_islands = 1
         self.reading_s = 0.0
         """The running total of the seconds spent reading training samples."""
 
     def begin_generation(self, link: Link) -> None:
         """The islands of `link` share the steps from now on."""
+        self.num_islands = link.size
 
     def items(self, step: int, num_islands: int) -> list[int]:
         """All of the step's items. It is a pure function, which any thread may call."""
@@ -66,7 +92,7 @@ class BatchSource:
 
     def loss_token_counts(self, step: int) -> np.ndarray:
         """For each sample of the step, on all islands. In an online job, it is known only after `end_step`."""
-        return self._job.corpus.loss_token_counts[self._job.rows(step)]
+        return sample_loss_token_counts(self._job.corpus, self._job.rows(step))
 
     def warm_up_batch(self) -> Batch | None:
         """Samples that are at hand, and like those of a step."""
@@ -89,8 +115,13 @@ class BatchSource:
         """The job's measure, summed over these held-out samples."""
         return sum(map(summed_loss, evaluation_batches(corpus, indices)))
 
+    @cached_property
+    def _training_rows(self) -> Sequence[int]:
+        return self._job.training_rows
+
     def _batch(self, step: int, indices: Sequence[int]) -> Batch:
-        batch = corpus_batch(self._job.corpus, indices)
+        corpus = self._job.corpus
+        batch = corpus_batch(corpus, indices, self._training_rows if corpus.kind == "labeled" else ())
         _, run_step = self._job.place(step)
 
         def timed_read(index: int) -> MaskedSample:
@@ -100,7 +131,7 @@ class BatchSource:
             return sample
 
         def dropout_key(index: int) -> int:
-            return sample_dropout_seed(self._job.config.seed, run_step, indices[index])
+            return sample_dropout_seed(self._job.config.seed, run_step, indices[index // batch.samples_per_row])
 
         lora_seed = derive(self._job.config.seed, "lora dropout", run_step) if self._has_lora_dropout else None
         return replace(batch, read=timed_read, dropout_key=dropout_key, lora_dropout_seed=lora_seed)

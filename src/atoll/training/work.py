@@ -10,7 +10,7 @@ from torch import Tensor
 from atoll.codecs.base import Codec
 from atoll.net.collectives.link import Link
 from atoll.net.membership.fleet import Fleet
-from atoll.sync.reports import FleetRequest
+from atoll.sync.reports import FleetRequest, add_metric_sums
 from atoll.sync.rounds.scheduler import RoundTask, TaskResult
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.artifacts.checkpoint_metadata import LocalProgress
@@ -48,7 +48,8 @@ class IslandWork:
         state.learner.source.begin_generation(link)
         make_local_trainer = training_parts(state.job.config).local_trainer
         self._local_trainer = make_local_trainer(state.learner) if make_local_trainer else None
-        self._router_totals: dict[int, Tensor | None] = {}
+        self._step_totals: dict[int, Tensor | None] = {}
+        self._router_shape: torch.Size | None = None
         self.steps = range(state.step + 1, state.job.steps + 1)
         self.share = LocalProgress()
         """This island's items and loss in the last step that it computed, with what it had of that step before."""
@@ -58,6 +59,10 @@ class IslandWork:
     @property
     def follower_rate(self) -> float:
         return self._state_sender.slowest_bytes_per_s
+
+    @property
+    def metric_sums(self) -> Sequence[float]:
+        return self.share.metric_sums or [0.0] * len(self._learner.metric_sums)
 
     def requests(self) -> FleetRequest:
         requests = FleetRequest.NONE
@@ -82,31 +87,40 @@ class IslandWork:
             items = list((Counter(items) - self._done[step]).elements())
         return items, source.costs(step, items)
 
-    def count_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        is_global = self._state.job.config.balance == "global" and not self._state.in_flight.choice.steps_alone
-        if self._num_islands == 1 or not is_global:
+    def step_totals(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """The objective's totals, and then the routers'. An island that takes its own steps needs nobody else's."""
+        if self._num_islands == 1 or self._state.in_flight.choice.steps_alone:
             return None
+        check = self._or_stop(check)
         self._pulse()
         with self._step_timer.time_forward():
-            return self._learner.count_router_load(step, samples, self._or_stop(check))
+            objective_totals = self._learner.objective_totals(step, samples, check)
+            is_global = self._state.job.config.balance == "global"
+            router_totals = self._learner.count_router_load(step, samples, check) if is_global else None
+        if router_totals is None:
+            return torch.tensor(objective_totals, device=self._state.device) if objective_totals else None
+        self._router_shape = router_totals.shape
+        return torch.cat([router_totals.new_tensor(objective_totals), router_totals.flatten()])
 
-    def set_router_load(self, step: int, totals: Tensor) -> None:
-        self._router_totals = {step: totals}
+    def set_step_totals(self, step: int, totals: Tensor) -> None:
+        self._step_totals = {step: totals}
 
     def learn(
         self, step: int, samples: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
-        source = self._learner.source
+        learner = self._learner
         check = self._or_stop(check)
         self._pulse()
-        if step not in self._router_totals:
-            all_samples = source.items(step, self._num_islands)
-            self._router_totals = {step: self.count_router_load(step, all_samples, check)}
-        tokens = sum(source.costs(step, samples))
+        if step not in self._step_totals:
+            all_samples = learner.source.items(step, self._num_islands)
+            self._step_totals = {step: self.step_totals(step, all_samples, check)}
+        router_totals, objective_totals = self._split_totals(self._step_totals[step])
+        tokens = sum(learner.source.costs(step, samples))
         with self._step_timer.time_forward_backward(tokens):
-            loss = self._learner.compute_gradients(step, samples, on_ready, check, self._router_totals[step])
+            loss = learner.compute_gradients(step, samples, on_ready, check, router_totals, objective_totals)
         before = self._state.shares.get(step, LocalProgress())
-        self.share = LocalProgress([*before.rows, *samples], before.loss + loss)
+        metric_sums = add_metric_sums(before.metric_sums, learner.metric_sums)
+        self.share = LocalProgress([*before.rows, *samples], before.loss + loss, metric_sums)
         return self.share.loss, tokens
 
     def before_all_reduce(self, span: slice) -> None:
@@ -135,15 +149,25 @@ class IslandWork:
         total = gradients if is_one_plain_part else torch.zeros_like(gradients)
         total_loss = 0.0
         total_tokens = 0
+        metric_sums: list[float] = []
         for factor, samples in task.parts:
             # The factor comes last, so that all islands round a chunk alike and it cancels where it should.
             loss, tokens = self.learn(task.step, samples, ignore, check)
             total_loss += factor * loss
             total_tokens += tokens
+            metric_sums = add_metric_sums(metric_sums, self.metric_sums, factor)
             if not is_one_plain_part:
                 total.add_(gradients, alpha=factor)
-        result = TaskResult(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start)
+        result = TaskResult(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start, metric_sums)
         return result, codec.encode(total)
+
+    def _split_totals(self, totals: Tensor | None) -> tuple[Tensor | None, list[float] | None]:
+        """The routers' and the objective's."""
+        if totals is None:
+            return None, None
+        count = self._learner.objective.num_step_totals
+        router_totals = None if self._router_shape is None else totals[count:].view(self._router_shape)
+        return router_totals, totals[:count].tolist() if count else []
 
     def _or_stop(self, check: Callable[[], None]) -> Callable[[], None]:
         def check_both() -> None:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from atoll.codecs.base import Codec
 from atoll.core.errors import AtollError
 from atoll.methods.federated.optimizer import FederatedOptimizer
+from atoll.sync.reports import add_metric_sums
 from atoll.sync.rounds.scheduler import RoundTask, TaskResult
 from atoll.training.executors.base import ignore
 from atoll.training.learner import Learner, SkippedSteps
@@ -22,6 +23,7 @@ class _Progress:
     loss: float = 0.0
     tokens: int = 0
     seconds: float = 0.0
+    metric_sums: list[float] = field(default_factory=list)
 
 
 class Site:
@@ -49,7 +51,7 @@ class Site:
             between_steps()
             self._take_local_step(task, done, check, timed)
         self._progress = None
-        result = TaskResult(task.id, task.step, done.loss / done.num_steps, done.tokens, done.seconds)
+        result = TaskResult(task.id, task.step, done.loss / done.num_steps, done.tokens, done.seconds, done.metric_sums)
         return result, self._optimizer.encode_change(codec)
 
     def _take_local_step(
@@ -72,5 +74,6 @@ class Site:
                 f"This site's gradient was NaN or infinite in {SkippedSteps.LIMIT} steps running. Lower --lr."
             )
         done.num_steps += 1
+        done.metric_sums = add_metric_sums(done.metric_sums, self._learner.metric_sums)
         done.tokens += tokens
         done.seconds += time.perf_counter() - start

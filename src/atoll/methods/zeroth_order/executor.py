@@ -5,13 +5,16 @@ The slopes stand in for the gradient, so they are all that islands exchange.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from atoll.core.errors import UserError
 from atoll.core.flat_index import FlatIndex
 from atoll.methods.zeroth_order.trials import TrialBatch
 from atoll.sync.base import Replica
@@ -53,6 +56,11 @@ class PerturbableParams(Protocol):
 class ZerothOrderExecutor(Executor):
     def __init__(self, job: Job, inner: ForwardExecutor) -> None:
         assert job.config.zo_epsilon
+        if job.objective.has_row_losses and not inner.runs_whole_rows(job.objective.samples_per_row):
+            raise UserError(
+                f"--optimizer zo needs each row of --objective {job.config.objective} in one forward pass, which rules "
+                "out cp in --layout, and pairs on a model whose samples cannot be packed. Use --optimizer adamw."
+            )
         self._inner = inner
         self._epsilon = job.config.zo_epsilon
         self._seed = job.config.seed
@@ -68,6 +76,15 @@ class ZerothOrderExecutor(Executor):
     def use(self, params: ParamStore) -> None:
         assert isinstance(params, ZerothOrderParams)
         self._inner.use(cast(ParamStore, params.inner))
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return self._inner.runs_whole_rows(samples_per_row)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        self._inner.keep_starting_weights(scratch)
+
+    def starting_weights(self) -> AbstractContextManager[None]:
+        return self._inner.starting_weights()
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         return self._inner.forward(batch, objective, check)

@@ -5,6 +5,7 @@ on a perturbed copy of one layer, so the weights themselves are never perturbed 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from itertools import zip_longest
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from atoll.core import mapped
 from atoll.core.staging import Staging
 from atoll.parallel.offload import forward
 from atoll.parallel.offload.prefetcher import Prefetcher
@@ -58,6 +60,16 @@ class PerturbedLayerwiseExecutor(ForwardExecutor):
             self._apply_deferred()
             self._stored.use(params.replica.weights)
 
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return self._model.runs_whole_rows(samples_per_row)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        self._model.keep_starting_weights()
+
+    def starting_weights(self) -> AbstractContextManager[None]:
+        self._apply_deferred()
+        return self._model.starting_weights()
+
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         return self._model.forward(partial(self._visit, [None]), batch, objective, check)
 
@@ -96,6 +108,8 @@ class PerturbedLayerwiseExecutor(ForwardExecutor):
                     if perturbation and span.trained:
                         direction = self._direction(perturbation.key, self._device)
                         direction.add(span.name, span.start, sources[span], perturbation.scale, out)
+                    elif variant == 0 and span.trained:
+                        mapped.copy(out, sources[span])  # The starting weights lie in a file.
                     elif variant == 0:
                         out.copy_(sources[span])
                 yield unit, variant

@@ -9,7 +9,7 @@ from atoll.data.order import split_by_cost
 from atoll.training.batch import Batch
 from atoll.training.executors.perturbation import direction_key
 from atoll.training.job import Job
-from atoll.training.source import BatchSource
+from atoll.training.source import BatchSource, sample_loss_token_counts
 
 _SIGNS = ((1, -1), (1,), (-1,))
 _BOTH, _PLUS, _MINUS = range(len(_SIGNS))
@@ -102,7 +102,7 @@ class TrialSource(BatchSource):
         _, run_step = self._job.place(step)
         for direction, by_sign in rows.items():
             key = direction_key(self._job.config.seed, run_step, direction)
-            counts = self._job.corpus.loss_token_counts[trials.groups[direction]]
+            counts = sample_loss_token_counts(self._job.corpus, trials.groups[direction])
             for sign, own in by_sign.items():
                 batch = self._batch(step, sorted(own))
                 yield TrialBatch(**vars(batch), trial=TrialSide(direction, key, sign, counts))

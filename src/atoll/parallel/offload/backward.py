@@ -17,7 +17,7 @@ from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.block_runner import Activations, BlockRunner, LayerGraph
 from atoll.parallel.offload.forward import look_up
 from atoll.parallel.offload.prefetcher import GradientSink, Prefetcher
-from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, tiled_softmaxes, tokens_in
+from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, finish_chunks, tiled_softmaxes, tokens_in
 from atoll.parallel.offload.window import WindowedModel
 
 SinkFactory = Callable[[bool, bool], GradientSink]
@@ -148,7 +148,8 @@ class LayerwiseBackward:
             outputs.clear()
             targets = torch.cat([micro_batch.packing.targets for micro_batch in micro_batches])
             d_hidden = torch.zeros_like(hidden)
-            loss = self._run_head(tiled_softmaxes(hidden, targets, token_loss), d_hidden, factor, sink, check)
+            chunks = tiled_softmaxes(hidden, targets, token_loss)
+            loss = self._run_head(chunks, token_loss, d_hidden, factor, sink, check)
         for micro_batch, graph, gradient in zip(micro_batches, graphs, d_hidden.split(lengths), strict=True):
             micro_batch.activations.value = graph.backward(gradient)
         return loss
@@ -157,7 +158,13 @@ class LayerwiseBackward:
         return self._staged.leave(packing, hidden).float()
 
     def _run_head(
-        self, chunks: list[TiledSoftmax], d_hidden: Tensor, factor: float, sink: GradientSink, check: Callable[[], None]
+        self,
+        chunks: list[TiledSoftmax],
+        token_loss: TokenLoss,
+        d_hidden: Tensor,
+        factor: float,
+        sink: GradientSink,
+        check: Callable[[], None],
     ) -> float:
         """A token's gradient needs all tiles' logits. They are offloaded if activations are, and else recomputed."""
         heads = self._window.heads
@@ -170,7 +177,7 @@ class LayerwiseBackward:
                 if offload:
                     with offload.pushing() as frame:
                         saved.append((type(softmax), [None if each is None else frame.pack(each) for each in softmax]))
-        loss = sum(chunk.finish(factor) for chunk in chunks)
+        loss = finish_chunks(chunks, token_loss, factor)
         for tile in self._prefetcher.visit(self._units.head[::-1], sink):
             check()
             for chunk in reversed(chunks):

@@ -14,7 +14,7 @@ from atoll.models.packing import Packing
 from atoll.models.token_loss import TokenLoss
 from atoll.parallel.block_runner import Activations, BlockRunner
 from atoll.parallel.offload.units import OffloadUnit
-from atoll.parallel.offload.vocabulary_tiles import tiled_softmaxes, tokens_in
+from atoll.parallel.offload.vocabulary_tiles import finish_chunks, tiled_softmaxes, tokens_in
 from atoll.parallel.offload.window import WindowedModel
 
 Visit = Callable[[Sequence[OffloadUnit]], Iterator[tuple[OffloadUnit, int]]]
@@ -57,7 +57,7 @@ def losses(
             tensor.copy_(values)
         for chunk in chunks[variant]:
             chunk.add(window.heads[tile])
-    return [sum(chunk.finish(None) for chunk in variant_chunks) for variant_chunks in chunks]
+    return [finish_chunks(own, token_loss, None) for own, token_loss in zip(chunks, token_losses, strict=True)]
 
 
 @torch.no_grad()

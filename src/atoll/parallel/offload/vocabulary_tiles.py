@@ -1,5 +1,6 @@
 """The embedding and the loss, one tile of the vocabulary at a time (ZeRO-Infinity's tiling)."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -20,17 +21,16 @@ def tokens_in(tile: OffloadUnit, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TiledSoftmax:
-    """The loss of one chunk of tokens. Call `add` for every tile, then `finish`, then `backward` for every tile."""
+    """The loss of one chunk of tokens. Call `add` for every tile, then `finish_chunks`, then `backward` for each."""
 
     def __init__(self, hidden: Tensor, targets: Tensor, chunk: slice, token_loss: TokenLoss) -> None:
         self.chunk = chunk
         self._hidden = hidden[chunk]
         self._targets = targets[chunk]
-        self._token_loss = token_loss
         self._temperature = token_loss.objective.temperature
         self._logsumexp = hidden.new_full((len(self._hidden), 1), -torch.inf, dtype=torch.float32)
         self._target_logits = torch.zeros_like(self._logsumexp)
-        self._d_logprobs: Tensor | None = None
+        self.d_logprobs: Tensor | None = None
 
     def add(self, tile: Head) -> PartialSoftmax:
         settings = tile.logit_settings(self._temperature)
@@ -39,20 +39,27 @@ class TiledSoftmax:
         torch.logaddexp(self._logsumexp, softmax.logsumexp(), out=self._logsumexp)
         return softmax
 
-    def finish(self, factor: float | None) -> float:
-        """The summed loss. `backward` needs a `factor`."""
-        logprobs = (self._target_logits - self._logsumexp)[:, 0]
-        losses, self._d_logprobs = self._token_loss(logprobs, self.chunk, factor)
-        return losses.cpu().sum(dtype=torch.float64).item()
+    @property
+    def logprobs(self) -> Tensor:
+        return (self._target_logits - self._logsumexp)[:, 0]
 
     def backward(self, tile: Head, softmax: PartialSoftmax | None) -> Tensor:
         """This tile's term of the hidden states' gradient. `softmax` is what `add` gave, or None to recompute it."""
-        assert self._d_logprobs is not None
+        assert self.d_logprobs is not None
         settings = tile.logit_settings(self._temperature)
         if softmax is None:
             softmax, _ = tile.partial_softmax(self._hidden, self._targets, settings)
         gradient = partial(softmax.gradient, self._logsumexp, self._targets, settings)
-        return tile.backward(self._hidden, gradient, self._d_logprobs / self._temperature, tile.weight)
+        return tile.backward(self._hidden, gradient, self.d_logprobs / self._temperature, tile.weight)
+
+
+def finish_chunks(chunks: Sequence[TiledSoftmax], token_loss: TokenLoss, factor: float | None) -> float:
+    """The summed loss of all the loss tokens. `TiledSoftmax.backward` needs a `factor`."""
+    losses, d_logprobs = token_loss(torch.cat([chunk.logprobs for chunk in chunks]), slice(None), factor)
+    if d_logprobs is not None:
+        for chunk in chunks:
+            chunk.d_logprobs = d_logprobs[chunk.chunk]
+    return losses.cpu().sum(dtype=torch.float64).item()
 
 
 def tiled_softmaxes(hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> list[TiledSoftmax]:

@@ -70,7 +70,8 @@ class EmbeddingAndHead:
         if not self._reports_loss:
             totals = TokenTotals()
         self._token_losses = [
-            TokenLoss() if each.is_filler else TokenLoss(objective, each.extras, totals) for each in micro_batches
+            TokenLoss() if each.is_filler else TokenLoss(objective, each.extras, totals, each.loss_token_counts)
+            for each in micro_batches
         ]
         self._micro_batches = micro_batches
         self._factor = factor
@@ -188,7 +189,7 @@ class EmbeddingAndHead:
         targets = self._micro_batches[index].targets
         token_loss = self._token_losses[index]
         with self._using(shard.head_unit, reads=True, writes=False):
-            self._pending_losses[index] = shard.vocabulary.start_loss(hidden, targets, token_loss, slice(None))
+            self._pending_losses[index] = shard.vocabulary.start_loss(hidden, targets, token_loss)
 
     def finish_spread_loss(self, index: int) -> None:
         """The T pass of a schedule."""

@@ -50,6 +50,8 @@ class PackedMicroBatch:
     dropout_key: int | None
     extras: Extras
     is_filler: bool
+    loss_token_counts: Sequence[int]
+    """Of the samples that this rank has whole."""
 
     @property
     def ids(self) -> Tensor:

@@ -115,7 +115,8 @@ class PipelineRunner:
         target_indices = halves[0].packing.target_indices
         if target_indices is not None:
             extras = {name: values[target_indices] for name, values in extras.items()}
-        return PackedMicroBatch(halves, micro_batch.dropout_key, extras, micro_batch.is_filler)
+        counts = [int(loss_mask[1:].sum()) for samples in micro_batch.halves for _, loss_mask in samples]
+        return PackedMicroBatch(halves, micro_batch.dropout_key, extras, micro_batch.is_filler, counts)
 
     def _make_schedule(self, num_micro_batches: int, trains: bool) -> Schedule:
         plan = self._plan

@@ -11,6 +11,8 @@ from itertools import count
 
 from msgspec import Struct
 
+from atoll.sync.reports import add_metric_sums
+
 
 class RoundTask(Struct, frozen=True, array_like=True):
     id: int
@@ -31,6 +33,7 @@ class TaskResult(Struct, frozen=True, tag=True, array_like=True):
     loss: float
     tokens: int
     seconds: float
+    metric_sums: list[float] = []
 
 
 class CommitRecord(Struct, frozen=True, array_like=True):
@@ -43,6 +46,7 @@ class CommitRecord(Struct, frozen=True, array_like=True):
     """`compute_s` and `tokens` are by island, and count only results that are used."""
     last: bool
     """Whether the following steps go back to the all-reduce."""
+    metric_sums: list[float] = []
 
 
 class Assignment(Struct, array_like=True):
@@ -128,16 +132,21 @@ class RoundScheduler:
         self._open_tasks -= cancelled
 
     def _commit_step(self, weights: Mapping[int, float], loss: float | None = None, last: bool = False) -> None:
-        """By default the loss is summed like the gradient."""
+        """By default the loss and the metrics are summed like the gradient. Given a `loss`, all rows count alike."""
         compute_s = [0.0] * self.context.world_size
         tokens = [0.0] * self.context.world_size
         for task_id in weights:
             island = self._tasks[task_id].island
             compute_s[island] += self._results[task_id].seconds
             tokens[island] += self._results[task_id].tokens
+        metric_sums: list[float] = []
+        for task_id, weight in weights.items():
+            metric_sums = add_metric_sums(
+                metric_sums, self._results[task_id].metric_sums, weight if loss is None else 1.0
+            )
         if loss is None:
             loss = sum(weight * self._results[task_id].loss for task_id, weight in weights.items())
-        self._held_commits.append(CommitRecord(self.step, dict(weights), loss, compute_s, tokens, last))
+        self._held_commits.append(CommitRecord(self.step, dict(weights), loss, compute_s, tokens, last, metric_sums))
         spent = [task.id for task in self._tasks.values() if task.step <= self.step or task.id in weights]
         self._cancel(spent)
         for task_id in spent:

@@ -71,7 +71,7 @@ class StallGuard:
             self._waits_s.append(time.perf_counter() - start)
         return is_valid
 
-    def await_router_load(self, step: int, total: Pending[Any], may_give_up: bool) -> bool:
+    def await_step_totals(self, step: int, total: Pending[Any], may_give_up: bool) -> bool:
         """`await_sums`, in the middle of the step's computation. Meanwhile this island does not count as stalled."""
         before = self.computed_step
         self.computed_step = step

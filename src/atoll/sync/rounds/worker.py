@@ -101,7 +101,15 @@ class RoundWorker:
 
         timing = StepTiming(sum(commit.compute_s) / len(commit.compute_s), 0.0, 0.0)
         report = StepReport(
-            step, commit.loss, requests, timing, follower_rate, commit.compute_s, commit.tokens, is_scheduled=True
+            step,
+            commit.loss,
+            requests,
+            timing,
+            follower_rate,
+            commit.compute_s,
+            commit.tokens,
+            is_scheduled=True,
+            metric_sums=commit.metric_sums,
         )
         return RoundOutcome(report, write_gradient)
 

@@ -24,10 +24,11 @@ _MAX_SETTING = 4096
 
 
 class LocalProgress(msgspec.Struct):
-    """The samples of a step that this island has trained on, and their part of its loss."""
+    """The samples of a step that this island has trained on, and their part of its loss and its metrics."""
 
     rows: list[int] = []
     loss: float = 0.0
+    metric_sums: list[float] = []
 
 
 class _SyncMetadata(msgspec.Struct):

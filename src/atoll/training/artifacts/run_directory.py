@@ -47,6 +47,7 @@ class RunDirectory:
         self.metrics = self.path / "metrics.jsonl"
         self.events = self.path / "events.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.reference_logprobs = self.path / "reference_logprobs.jsonl"
         self.fleet = self.path / "fleet.json"
         self.checkpoints = self.path / "checkpoints"
         self.base = self.path / "base"

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -127,14 +130,34 @@ class ForwardExecutor(ABC):
     def compile(self) -> None:
         """Compile the kernels, and use those that measure faster."""
 
+    @abstractmethod
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        """Whether the head gets all loss tokens of a row at once, so that row losses take one forward pass."""
+
+    @abstractmethod
+    def keep_starting_weights(self, scratch: Path) -> None:
+        """Write the trained weights to a nameless file. Call it before anything changes them."""
+
+    @abstractmethod
+    def starting_weights(self) -> AbstractContextManager[None]:
+        """Within it, `forward` computes with the kept weights. They may take the gradient's memory, and destroy it."""
+
     def logprobs(self, batch: Batch, temperature: float, check: Callable[[], None]) -> list[np.ndarray]:
-        """For each sample, the log-probabilities of its loss tokens."""
-        ends = np.cumsum(batch.loss_token_counts)
-        indexed = batch.with_extras(**{TOKEN_INDEX: np.split(np.arange(ends[-1]), ends[:-1])})
-        logprobs = np.empty(ends[-1], np.float32)
-        for indices, values in self.forward(indexed, CrossEntropy(temperature), check).tokens.logprobs:
-            logprobs[indices] = values
-        return np.split(logprobs, ends[:-1])
+        return logprobs_by(partial(self.forward, check=check), batch, temperature)
+
+
+Forward = Callable[[Batch, Objective], PassStats]
+"""A forward pass without dropout or gradients."""
+
+
+def logprobs_by(forward: Forward, batch: Batch, temperature: float) -> list[np.ndarray]:
+    """For each sample, the log-probabilities of its loss tokens."""
+    ends = np.cumsum(batch.loss_token_counts)
+    indexed = batch.with_extras(**{TOKEN_INDEX: np.split(np.arange(ends[-1]), ends[:-1])})
+    logprobs = np.empty(ends[-1], np.float32)
+    for indices, values in forward(indexed, CrossEntropy(temperature)).tokens.logprobs:
+        logprobs[indices] = values
+    return np.split(logprobs, ends[:-1])
 
 
 class Executor(ForwardExecutor):
@@ -162,7 +185,7 @@ class Executor(ForwardExecutor):
 
     def warm_up_samples(self, batch: Batch) -> Batch:
         """As few of a step's samples as `warm_up` needs."""
-        return batch.select([0])
+        return batch.select(batch.rows[0])
 
     def warm_up(self, batch: Batch, objective: Objective) -> None:
         self.forward_backward([batch], GradientRequest(objective, 1.0))

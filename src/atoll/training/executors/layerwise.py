@@ -1,6 +1,7 @@
 """What the executors that offload layer by layer have in common: loading the model, and planning its rounds."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -49,6 +50,7 @@ class LayerwiseModel:
             for name in units.parameters.keys() - units.layout.shapes.keys():
                 frozen[name] = self._frozen(storage_of(values[name]))
         self.stored = OffloadedWeights(units, weights, frozen)
+        self._starting_weights = weights
 
     def zeros(self, count: int, tier: Tier, dtype: torch.dtype = torch.float32) -> Tensor:
         return zeros(count, tier, self.device, self._scratch, dtype)
@@ -61,6 +63,23 @@ class LayerwiseModel:
         copy = self.zeros(len(self.stored.weights), self.tiers.optimizer)
         mapped.copy(copy, self.stored.weights)
         return copy
+
+    def keep_starting_weights(self) -> None:
+        self._starting_weights = self.zeros(len(self.stored.weights), "disk")
+        mapped.copy(self._starting_weights, self.stored.weights)
+
+    @contextmanager
+    def starting_weights(self) -> Iterator[None]:
+        """No load or store may be under way at either end."""
+        in_use = self.stored.weights
+        self.stored.use(self._starting_weights)
+        try:
+            yield
+        finally:
+            self.stored.use(in_use)
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return samples_per_row == 1 or (self.traits.packed and not self.traits.random)
 
     def rounds(self, batch: Batch, one_at_a_time: bool = False) -> Iterator[Round]:
         packs = self.traits.packed and not one_at_a_time
@@ -87,8 +106,9 @@ class LayerwiseModel:
         """The packed micro-batches, and their loss. Their tokens are added to `stats`."""
         packings = self.pack_round(batch, micro_batches)
         stats.num_tokens += sum(len(packing.ids) for packing in packings)
-        extras = batch.extras_of([index for indices in micro_batches for index in indices])
-        return packings, TokenLoss(objective, extras_on(self.device, extras), stats.tokens)
+        samples = [index for indices in micro_batches for index in indices]
+        extras = extras_on(self.device, batch.extras_of(samples))
+        return packings, TokenLoss(objective, extras, stats.tokens, batch.counts_of(samples))
 
     def forward(
         self, visit: forward.Visit, batch: Batch, objective: Objective, check: Callable[[], None] = ignore

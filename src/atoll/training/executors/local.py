@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from atoll.core import mapped
 from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
 from atoll.models.flat_params import FlatParams
 from atoll.models.loss_model import LossModel, buffers_of
@@ -41,7 +43,8 @@ def forward_in_memory(
     stats = PassStats()
     losses = []
     for indices in batch.micro_batches(micro_tokens if model.packed else None, group_tokens):
-        token_loss = TokenLoss(objective, extras_on(model.device, batch.extras_of(indices)), stats.tokens)
+        extras = extras_on(model.device, batch.extras_of(indices))
+        token_loss = TokenLoss(objective, extras, stats.tokens, batch.counts_of(indices))
         samples = batch.samples(indices)
         losses.append(model.loss(samples, token_loss=token_loss, lora_dropout_seed=batch.lora_dropout_seed))
         stats.num_tokens += model.num_tokens
@@ -72,6 +75,7 @@ class LocalExecutor(Executor):
         self._sizing = sizing
         self._flat = FlatParams(model.model, model.backend.dtype)
         self._has_params = False
+        self._starting_weights = self._flat.weights
         self._is_compiled = False
         parameters = self._flat.parameters
         self._hooks = _GradientHooks({id(parameter): name for name, parameter in parameters.items()})
@@ -90,6 +94,22 @@ class LocalExecutor(Executor):
 
     def use(self, params: ParamStore) -> None:
         self._flat.use(params.replica.weights)
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return samples_per_row == 1 or (self.model.packed and not self.model.random)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        self._starting_weights = mapped.MmapAllocator(scratch).put(self._flat.weights)
+
+    @contextmanager
+    def starting_weights(self) -> Iterator[None]:
+        in_use = self._flat.in_use
+        mapped.copy(self._flat.gradients, self._starting_weights)
+        self._flat.use(self._flat.gradients)
+        try:
+            yield
+        finally:
+            self._flat.use(in_use)
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         self._flat.expire_working_copy()
@@ -110,7 +130,7 @@ class LocalExecutor(Executor):
                 is_last = indices is micro_batches[-1] and not batch.is_partial
                 with self._hooks.checking(request.check, request.on_ready if is_last else ignore):
                     extras = extras_on(self.model.device, batch.extras_of(indices))
-                    token_loss = TokenLoss(request.objective, extras, stats.tokens)
+                    token_loss = TokenLoss(request.objective, extras, stats.tokens, batch.counts_of(indices))
                     samples = self._begin_micro_batch(batch, indices)
                     loss += self.model.loss(
                         samples, request.factor, self._hooks.parameter_ready, token_loss, batch.lora_dropout_seed
@@ -145,7 +165,7 @@ class LocalExecutor(Executor):
 
     def warm_up_samples(self, batch: Batch) -> Batch:
         # Compiled kernels are timed on their first input, so that must be a whole micro-batch.
-        return batch.select(batch.micro_batches(self._sizing.micro_tokens)[0] if self._is_compiled else [0])
+        return batch.select(batch.micro_batches(self._sizing.micro_tokens)[0] if self._is_compiled else batch.rows[0])
 
     def _start_routing(self, batch: Batch, request: GradientRequest) -> Routing | None:
         totals = request.router_totals

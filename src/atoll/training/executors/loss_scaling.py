@@ -6,8 +6,10 @@ anything reads it, so the optimizer, the sync methods and other islands know not
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import tee
+from pathlib import Path
 
 from torch import Tensor
 
@@ -39,6 +41,15 @@ class LossScalingExecutor(Executor):
 
     def use(self, params: ParamStore) -> None:
         self._inner.use(params)
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return self._inner.runs_whole_rows(samples_per_row)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        self._inner.keep_starting_weights(scratch)
+
+    def starting_weights(self) -> AbstractContextManager[None]:
+        return self._inner.starting_weights()
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         stats = self._inner.forward(batch, objective, check)

@@ -8,6 +8,7 @@ files that the commit swaps in.
 import math
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -132,6 +133,15 @@ class OffloadedExecutor(Executor):
         assert isinstance(params, OffloadedParams)
         self._stored.use(params.replica.weights)
         self._params = params
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return self._model.runs_whole_rows(samples_per_row)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        self._model.keep_starting_weights()
+
+    def starting_weights(self) -> AbstractContextManager[None]:
+        return self._model.starting_weights()
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         try:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +57,12 @@ class ThroughputMeter:
         self.tick()
         self._unreported[step] = self.totals.seconds, {"time": time.time(), **details}
 
-    def record(self, reports: list[StepReport], link_bytes: int) -> None:
+    def record(
+        self,
+        reports: list[StepReport],
+        link_bytes: int,
+        metric_means: Callable[[Sequence[float]], dict[str, float]] = lambda _: {},
+    ) -> None:
         totals = self.totals
         totals.bytes_sent += link_bytes - self._link_bytes
         self._link_bytes = link_bytes
@@ -68,7 +73,7 @@ class ThroughputMeter:
             tokens = details["tokens"] or int(sum(report.tokens))
             self._recent.append((seconds, self._recent[-1][1] + tokens))
             totals.tokens += tokens
-            line = {"step": report.step, "loss": report.loss, **details}
+            line = {"step": report.step, "loss": report.loss, **metric_means(report.metric_sums), **details}
             if len(report.tokens) > 1 and not report.is_scheduled:
                 line["island_s"] = [float(f"{seconds:.4g}") for seconds in report.compute_s]
                 line["island_tokens"] = list(map(int, report.tokens))
@@ -84,4 +89,6 @@ class ThroughputMeter:
         left_s = (self._steps - step) * step_s
         goodput = min(1.0, self.totals.compute_s / now_s)
         figure = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
+        if "reward_margin" in line:
+            figure += f"  margin {line['reward_margin']:.3f}"
         self._logger.display.step(step, self._steps, figure, tokens_per_s, goodput, left_s)

@@ -133,17 +133,21 @@ class EncodedTokenTotals(Struct):
     num_tokens: int = 0
     metrics: dict[str, float] = {}
     logprobs: list[tuple[EncodedArray, EncodedArray]] = []
+    row_metrics: dict[str, list[float]] = {}
 
     @classmethod
     def of(cls, totals: TokenTotals) -> Self:
         metrics = {name: total.item() for name, total in totals.metrics.items()}
         logprobs = [(EncodedArray.of(indices), EncodedArray.of(values)) for indices, values in totals.logprobs]
-        return cls(totals.num_tokens, metrics, logprobs)
+        row_metrics = {name: pair.tolist() for name, pair in totals.row_metrics.items()}
+        return cls(totals.num_tokens, metrics, logprobs, row_metrics)
 
     def add_to(self, totals: TokenTotals) -> None:
         totals.num_tokens += self.num_tokens
         for name, total in self.metrics.items():
             totals.add_metric(name, torch.tensor(total))
+        for name, pair in self.row_metrics.items():
+            totals.add_row_metric(name, torch.tensor(pair))
         totals.logprobs += [(indices.decode(), values.decode()) for indices, values in self.logprobs]
 
 
@@ -172,6 +176,16 @@ class SelectParams(Struct, tag=True):
     """All later commands concern that copy."""
 
     index: int
+
+
+class KeepStartingWeights(Struct, tag=True):
+    """Write the present weights to a file."""
+
+
+class UseStartingWeights(Struct, tag=True):
+    """While they are in use, the gradients' memory keeps the trained weights."""
+
+    is_on: bool
 
 
 class ClearGradients(Struct, tag=True):
@@ -204,6 +218,8 @@ class Shutdown(Struct, tag=True):
     exit_code: int = 1
 
 
-StateCommand = AddParams | SelectParams | ClearGradients | ApplyUpdate | Perturb
+StateCommand = (
+    AddParams | SelectParams | KeepStartingWeights | UseStartingWeights | ClearGradients | ApplyUpdate | Perturb
+)
 """These change a rank's weights or gradients, and get no reply."""
 Command = Inspect | BuildShard | Compute | StateCommand | ReceiveState | SendState | Shutdown

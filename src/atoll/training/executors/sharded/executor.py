@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -56,6 +58,24 @@ class ShardedExecutor(Executor):
     def use(self, params: ParamStore) -> None:
         assert isinstance(params, ShardedParams)
         self._params = params
+
+    def runs_whole_rows(self, samples_per_row: int) -> bool:
+        return self._sharder.keeps_rows_whole(samples_per_row)
+
+    def keep_starting_weights(self, scratch: Path) -> None:
+        """Each rank has a scratch folder of its own."""
+        self._shards.on_all_ranks(commands.KeepStartingWeights())
+
+    @contextmanager
+    def starting_weights(self) -> Iterator[None]:
+        assert self._params
+        self._params.activate()
+        self._shards.on_all_ranks(commands.UseStartingWeights(True))
+        try:
+            yield
+        finally:
+            if self._world.is_idle:  # Otherwise a rank has failed, and the island ends.
+                self._shards.on_all_ranks(commands.UseStartingWeights(False))
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         check()

@@ -37,6 +37,10 @@ class MicroBatchSharder:
             data_rank: cp_rank for group in context_groups(plan.degrees) for cp_rank, data_rank in enumerate(group)
         }
 
+    def keeps_rows_whole(self, samples_per_row: int) -> bool:
+        traits = self._plan.traits
+        return not self._placer and (samples_per_row == 1 or (traits.packed and not traits.random))
+
     def shard(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
         """The micro-batches of each data rank."""
         by_rank = self._shard_with_context(batch, self._placer) if self._placer else self._shard_whole(batch, trains)
@@ -46,9 +50,12 @@ class MicroBatchSharder:
         plan = self._plan
         has_dropout = trains and plan.traits.random
         max_tokens = self._micro_tokens if plan.traits.packed and not has_dropout else None
+        if max_tokens is None:
+            batch = replace(batch, samples_per_row=1)
+        lengths = batch.row_lengths
         by_rank = assign(
-            range(len(batch)),
-            batch.lengths,
+            range(len(lengths)),
+            lengths,
             plan.degrees.groups,
             max_tokens,
             self._min_micro_batches,
@@ -75,9 +82,10 @@ class MicroBatchSharder:
         return MicroBatch([batch.samples(assignment.whole)], split_samples=split_samples, extras=extras)
 
 
-def _read(batch: Batch, halves: list[list[int]], has_dropout: bool) -> MicroBatch:
-    if not halves:
+def _read(batch: Batch, rows_by_half: list[list[int]], has_dropout: bool) -> MicroBatch:
+    if not rows_by_half:
         return _FILLER
+    halves = [batch.samples_of_rows(rows) for rows in rows_by_half]
     if batch.groups:
         halves = [sorted(half) for half in halves]  # Adjacent samples' common prompt is then computed once.
     dropout_key = batch.dropout_key(halves[0][0]) if has_dropout and batch.dropout_key else None

@@ -116,6 +116,7 @@ class RankWorker:
         self._optimizers: list[FlatOptimizer] = []
         """One for each set of weights. All update `fsdp.weights`, which hold the active set."""
         self._parked_weights: dict[int, Tensor] = {}
+        self._starting_weights = fsdp.weights
         self.active_param_set = 0
 
         self._full_shapes = {name: param.full_shape for unit in fsdp.units for name, param in unit.params.items()}
@@ -178,6 +179,13 @@ class RankWorker:
                     mapped.copy(self._parked_weights[self.active_param_set], fsdp.weights)
                     mapped.copy(fsdp.weights, self._parked_weights[index])
                 self.active_param_set = index
+            case commands.KeepStartingWeights():
+                self._starting_weights = mapped.MmapAllocator(cache_dir("scratch")).put(fsdp.weights)
+            case commands.UseStartingWeights(is_on):
+                with self._changing_weights():
+                    if is_on:
+                        fsdp.gradients.copy_(fsdp.weights)
+                    mapped.copy(fsdp.weights, self._starting_weights if is_on else fsdp.gradients)
             case commands.ClearGradients():
                 fsdp.gradients.zero_()
             case commands.ApplyUpdate(lr, scale, norm):
