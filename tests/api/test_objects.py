@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import datasets
 import pytest
-from families import assert_same_weights
+from families import assert_same_weights, tiny_model
 from processes import column
 from rollouts import groups_of
 
@@ -56,6 +56,13 @@ def test_a_run_exports_without_its_objective_but_resumes_only_with_it(recipe, tm
     with pytest.raises(atoll.UserError, match=r"subclass of atoll\.Objective"):
         atoll.train(**recipe, objective=len)
     assert atoll.train(run / "config.toml", objective=scaled_class(2.0)(), steps=3).steps == 3
+
+
+def test_what_a_trainer_of_trl_takes_is_refused_with_the_way_to_give_it(recipe):
+    with pytest.raises(atoll.UserError, match=r"no option train_dataset\. Give data"):
+        atoll.train(**recipe, train_dataset=[])
+    with pytest.raises(atoll.UserError, match=r"model cannot be a LlamaForCausalLM\. Call its save_pretrained"):
+        atoll.train(**recipe | {"model": tiny_model()})
 
 
 @pytest.fixture

@@ -29,7 +29,15 @@ Functions: TypeAlias = Function | Collection[Function] | Mapping[str, Callable[.
 
 SOURCE_OPTIONS = ("data", "eval_data", "calibrate")
 FUNCTION_OPTIONS = ("reward", "metric", "tools", "filter")
-_NOT_OPTIONS = {"callback": "Give on_step or on_eval.", "callbacks": "Give on_step or on_eval."}
+_TRAINER_ARGUMENTS = {
+    "train_dataset": "data",
+    "eval_dataset": "eval_data",
+    "compute_metrics": "metric, a function of a completion and its row",
+    "compute_loss_func": "objective, an atoll.Objective",
+    "peft_config": "lora, the rank",
+    "callbacks": "on_step or on_eval",
+}
+"""What to give in place of the arguments of TRL's trainers that are objects, and so have no flag."""
 
 
 @contextmanager
@@ -58,8 +66,11 @@ def plain_options(config_class: Any, options: dict[str, Any]) -> Iterator[dict[s
     with ExitStack() as stack:
         plain = dict(options)
         for option, value in options.items():
-            if option in _NOT_OPTIONS:
-                raise UserError(f"There is no option {option}. {_NOT_OPTIONS[option]}")
+            if option in _TRAINER_ARGUMENTS:
+                raise UserError(f"There is no option {option}. Give {_TRAINER_ARGUMENTS[option]}.")
+            if hasattr(value, "save_pretrained"):
+                kind = type(value).__name__
+                raise UserError(f"{option} cannot be a {kind}. Call its save_pretrained(folder), and give the folder.")
             if option in SOURCE_OPTIONS:
                 plain[option] = files.sources(value, option)
             elif option == "prompts":

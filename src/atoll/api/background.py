@@ -26,8 +26,8 @@ class Server:
     """The name that requests use."""
     context: int
     """The most tokens of a prompt and its completion."""
-    api_key: str | None
-    """A key that it accepts, or None if it needs none."""
+    api_key: str
+    """A key that it accepts. If it needs none, this is a placeholder, since OpenAI's client insists on a key."""
 
     def __init__(self, config: ServeConfig) -> None:
         self._stop_timeout_s = config.drain_seconds + _EXIT_S
@@ -46,7 +46,7 @@ class Server:
         self.url = ready["url"]
         self.model = ready["model"]
         self.context = ready["context"]
-        self.api_key = ready["api_key"]
+        self.api_key = ready["api_key"] or "none"
 
     @property
     def is_running(self) -> bool:
