@@ -20,7 +20,7 @@ install: .venv/.base
 	touch $@
 
 demo: .venv/.base
-	$(BIN)/atoll train examples/demo.toml
+	$(BIN)/python examples/demo.py
 
 docs: .venv/.base
 	$(BIN)/python scripts/options_page.py
