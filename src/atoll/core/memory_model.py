@@ -108,6 +108,11 @@ def logits_chunk_bytes(vocab_size: int, is_cpu: bool, bytes_per_logit: int, max_
     return bytes_per_logit * vocab_size * num_tokens
 
 
+def summarized_logits(is_cpu: bool) -> int:
+    """How many logits an objective that reads them all works on at once."""
+    return 2**19 if is_cpu else 2**24
+
+
 def block_input_bytes(hidden_size: Count) -> Count:
     """Per token and block: the fp32 residual stream, which is all that activation checkpointing keeps."""
     return FP32_BYTES * hidden_size

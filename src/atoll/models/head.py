@@ -15,6 +15,7 @@ from atoll.kernels.base import Backend, LogitSettings, LogitsGradient, PartialSo
 from atoll.kernels.reference.softmax import scale_and_cap
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
+from atoll.models.logits_loss import LogitsObjective, chunked_logits_loss
 from atoll.models.token_loss import ChunkBackward, TokenLoss
 
 
@@ -48,7 +49,7 @@ class Head:
         return self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad) or bool(self.rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.finish(self._matmul(hidden, None).float())
+        return self.finish(self.matmul(hidden, None).float())
 
     def finish(self, logits: Tensor) -> Tensor:
         """Apply the model's logit scale and soft cap, in place."""
@@ -65,12 +66,15 @@ class Head:
 
         The head's own gradient is added to its `.grad`. With no `factor` there are no gradients.
         """
+        max_tokens = chunk_tokens(len(self.weight), hidden.device)
+        if isinstance(token_loss.objective, LogitsObjective):
+            return chunked_logits_loss(self, hidden, targets, token_loss, factor, max_tokens)
         weight = working_weights([self.weight]).to(self.backend.dtype)
         settings = self.logit_settings(token_loss.objective.temperature)
 
         def forward(chunk: slice) -> tuple[Tensor, ChunkBackward]:
             logprobs, gradient = self.backend.target_logprobs(
-                self._matmul(hidden[chunk], weight), targets[chunk], settings
+                self.matmul(hidden[chunk], weight), targets[chunk], settings
             )
 
             def backward(d_logprobs: Tensor) -> Tensor:
@@ -78,14 +82,13 @@ class Head:
 
             return logprobs, backward
 
-        max_tokens = chunk_tokens(len(weight), hidden.device)
         return token_loss.over_chunks(hidden, max_tokens, forward, factor, self.is_trained)
 
     def partial_softmax(
         self, hidden: Tensor, targets: Tensor, settings: LogitSettings, weight: Tensor | None = None
     ) -> tuple[PartialSoftmax, Tensor]:
         """For a slice of the vocabulary. It also returns the targets' logits, which are 0 outside the slice."""
-        return self.backend.partial_softmax(self._matmul(hidden, weight), targets, settings)
+        return self.backend.partial_softmax(self.matmul(hidden, weight), targets, settings)
 
     def backward(self, hidden: Tensor, gradient: LogitsGradient, d_target_logits: Tensor, weight: Tensor) -> Tensor:
         """This slice's term of the gradient of `hidden`. The head's own is added to its `.grad`.
@@ -94,6 +97,10 @@ class Head:
         """
         # Factors that are left over go on the narrow side of the matmuls, which saves a pass over the logits.
         d_logits, factors = gradient(d_target_logits[:, None] * -self.scale)
+        return self.matmul_backward(hidden, d_logits, factors, weight)
+
+    def matmul_backward(self, hidden: Tensor, d_logits: Tensor, factors: Tensor | None, weight: Tensor) -> Tensor:
+        """As `backward`, from the gradient of the matmul, which is `d_logits` times any `factors` (tokens, 1)."""
 
         def scaled_hidden() -> Tensor:
             return hidden if factors is None else hidden * factors
@@ -118,7 +125,7 @@ class Head:
         d_hidden = d_hidden.to(hidden.dtype)
         return d_hidden if factors is None else d_hidden.mul_(factors)
 
-    def _matmul(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
+    def matmul(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
         """`weight` is the head's own, if the caller has it in the compute type already."""
         weight = self.weight.detach() if weight is None else weight
         hidden = hidden.to(self.backend.dtype)

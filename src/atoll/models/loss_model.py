@@ -13,6 +13,7 @@ from atoll.kernels.base import Backend
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.linear_attention import use_packed_states
+from atoll.models.logits_loss import LogitsObjective, loss_of_whole_logits
 from atoll.models.packing import MaskedSample, Packing, pack
 from atoll.models.packing import packed as packed_as
 from atoll.models.quantized_layers import use_quantized_kernels
@@ -125,6 +126,11 @@ class LossModel:
         with torch.set_grad_enabled(factor is not None):
             if self.head is None:
                 logits = self._run(self.model, packing).logits[0, packing.predictors]
+                if isinstance(token_loss.objective, LogitsObjective):
+                    total = loss_of_whole_logits(logits, packing.targets, token_loss, self.backend)
+                    if factor is not None:
+                        (factor * total).backward()
+                    return total.detach()
                 tempered = logits.float() / token_loss.objective.temperature
                 logprobs = -F.cross_entropy(tempered, packing.targets, reduction="none")
                 losses, d_logprobs = token_loss(logprobs, slice(None), factor)

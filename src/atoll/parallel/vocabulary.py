@@ -11,15 +11,13 @@ from atoll.kernels.reference.softmax import local_token_ids
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
 from atoll.models.head import Head, chunk_tokens
+from atoll.models.logits_loss import LogitsObjective, PendingLoss, chunked_logits_loss, start_logits_loss
 from atoll.models.staged import StagedModel
 from atoll.models.token_loss import ChunkBackward, TokenLoss
 from atoll.models.transforms import ends_of
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut, spans
 from atoll.parallel.weight_storage import keep_rows
-
-PendingLoss = Callable[[float | None], tuple[Tensor, Tensor]]
-"""Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
 
 
 def split_vocabulary(model: Any, group: RankGroup) -> dict[nn.Parameter, TensorCut]:
@@ -67,17 +65,21 @@ class ParallelVocabulary:
         """As `Head.loss`, called by all ranks of the group together. The gradient is this slice's term."""
         if not (self.group.peers and len(hidden)):
             return self.head.loss(hidden, targets, token_loss, factor)
+        # Slices differ in length, and all ranks must cut the same chunks.
+        max_tokens = chunk_tokens(self._largest_slice, hidden.device)
+        if isinstance(token_loss.objective, LogitsObjective):
+            return chunked_logits_loss(self.head, hidden, targets, token_loss, factor, max_tokens, self._gather)
 
         def forward(chunk: slice) -> tuple[Tensor, ChunkBackward]:
             return self._start_logprobs(hidden[chunk], targets[chunk], token_loss.objective.temperature)()
 
-        # Slices differ in length, and all ranks must cut the same chunks.
-        max_tokens = chunk_tokens(self._largest_slice, hidden.device)
         return token_loss.over_chunks(hidden, max_tokens, forward, factor, self._trains_head)
 
     @torch.no_grad()
     def start_loss(self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> PendingLoss:
         """As `loss`, in one chunk and two stages."""
+        if isinstance(token_loss.objective, LogitsObjective):
+            return start_logits_loss(self.head, hidden, targets, slice(None), token_loss, self._gather)
         pending = self._start_logprobs(hidden, targets, token_loss.objective.temperature)
 
         @torch.no_grad()
@@ -87,6 +89,17 @@ class ParallelVocabulary:
             return losses.sum(), hidden[:0] if d_logprobs is None else backward(d_logprobs)
 
         return finish
+
+    def _gather(self, summary: Tensor) -> Callable[[], tuple[Tensor, int]]:
+        by_rank = summary.new_empty(self.group.size, *summary.shape)
+        by_rank[self.group.rank] = summary
+        all_gather = self.group.all_gather(by_rank.unbind())
+
+        def wait() -> tuple[Tensor, int]:
+            all_gather.wait()
+            return by_rank, self.group.rank
+
+        return wait
 
     def _start_logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float

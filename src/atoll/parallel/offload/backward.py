@@ -17,7 +17,7 @@ from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.block_runner import Activations, BlockRunner, LayerGraph
 from atoll.parallel.offload.forward import look_up
 from atoll.parallel.offload.prefetcher import GradientSink, Prefetcher
-from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, finish_chunks, tiled_softmaxes, tokens_in
+from atoll.parallel.offload.vocabulary_tiles import TiledChunk, finish_chunks, tiled_softmaxes, tokens_in
 from atoll.parallel.offload.window import WindowedModel
 
 SinkFactory = Callable[[bool, bool], GradientSink]
@@ -159,7 +159,7 @@ class LayerwiseBackward:
 
     def _run_head(
         self,
-        chunks: list[TiledSoftmax],
+        chunks: list[TiledChunk],
         token_loss: TokenLoss,
         d_hidden: Tensor,
         factor: float,
@@ -174,7 +174,7 @@ class LayerwiseBackward:
             check()
             for chunk in chunks:
                 softmax = chunk.add(heads[tile])
-                if offload:
+                if offload and softmax is not None:
                     with offload.pushing() as frame:
                         saved.append((type(softmax), [None if each is None else frame.pack(each) for each in softmax]))
         loss = finish_chunks(chunks, token_loss, factor)
@@ -182,7 +182,7 @@ class LayerwiseBackward:
             check()
             for chunk in reversed(chunks):
                 restored = None
-                if offload:
+                if offload and saved:
                     with offload.popping() as frame:
                         kind, tensors = saved.pop()
                         restored = kind(*(None if each is None else frame.unpack(each) for each in tensors))

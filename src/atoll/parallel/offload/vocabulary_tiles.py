@@ -8,6 +8,7 @@ from torch import Tensor
 
 from atoll.kernels.base import PartialSoftmax
 from atoll.models.head import Head
+from atoll.models.logits_loss import LogitsLoss, LogitsObjective
 from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.parallel.offload.units import OffloadUnit
 
@@ -53,14 +54,44 @@ class TiledSoftmax:
         return tile.backward(self._hidden, gradient, self.d_logprobs / self._temperature, tile.weight)
 
 
-def finish_chunks(chunks: Sequence[TiledSoftmax], token_loss: TokenLoss, factor: float | None) -> float:
-    """The summed loss of all the loss tokens. `TiledSoftmax.backward` needs a `factor`."""
-    losses, d_logprobs = token_loss(torch.cat([chunk.logprobs for chunk in chunks]), slice(None), factor)
-    if d_logprobs is not None:
-        for chunk in chunks:
-            chunk.d_logprobs = d_logprobs[chunk.chunk]
+class TiledLogitsLoss:
+    """As `TiledSoftmax`, for an objective that reads all logits. Backward always computes them again."""
+
+    def __init__(self, hidden: Tensor, targets: Tensor, chunk: slice, token_loss: TokenLoss) -> None:
+        self.chunk = chunk
+        self._loss = LogitsLoss(hidden, targets, chunk, token_loss)
+        self._summaries: list[Tensor] = []
+        self._index_of_tile: dict[int, int] = {}
+
+    def add(self, tile: Head) -> None:
+        self._index_of_tile[tile.first_token] = len(self._summaries)
+        self._summaries.append(self._loss.summarize(tile, self._loss.logits(tile)))
+
+    def finish(self, factor: float | None) -> Tensor:
+        summaries = torch.stack(self._summaries)
+        self._summaries = []
+        return self._loss.finish(summaries, factor)
+
+    def backward(self, tile: Head, softmax: PartialSoftmax | None) -> Tensor:
+        return self._loss.backward(tile, self._index_of_tile[tile.first_token], self._loss.logits(tile), tile.weight)
+
+
+TiledChunk = TiledSoftmax | TiledLogitsLoss
+
+
+def finish_chunks(chunks: Sequence[TiledChunk], token_loss: TokenLoss, factor: float | None) -> float:
+    """The summed loss of all the loss tokens. A chunk's `backward` needs a `factor`."""
+    softmaxes = [chunk for chunk in chunks if isinstance(chunk, TiledSoftmax)]
+    if softmaxes:
+        losses, d_logprobs = token_loss(torch.cat([each.logprobs for each in softmaxes]), slice(None), factor)
+        if d_logprobs is not None:
+            for softmax in softmaxes:
+                softmax.d_logprobs = d_logprobs[softmax.chunk]
+    else:
+        losses = torch.stack([chunk.finish(factor) for chunk in chunks if isinstance(chunk, TiledLogitsLoss)])
     return losses.cpu().sum(dtype=torch.float64).item()
 
 
-def tiled_softmaxes(hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> list[TiledSoftmax]:
-    return [TiledSoftmax(hidden, targets, chunk, token_loss) for chunk in even_chunks(len(hidden), CHUNK_TOKENS)]
+def tiled_softmaxes(hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> list[TiledChunk]:
+    kind = TiledLogitsLoss if isinstance(token_loss.objective, LogitsObjective) else TiledSoftmax
+    return [kind(hidden, targets, chunk, token_loss) for chunk in even_chunks(len(hidden), CHUNK_TOKENS)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
+from atoll.models.logits_loss import PendingLoss
 from atoll.models.staged import BlockCall
 from atoll.models.token_loss import TokenLoss, TokenObjective, TokenTotals
 from atoll.parallel.fsdp.unit import FsdpUnit
@@ -16,7 +17,6 @@ from atoll.parallel.group import PendingTensor
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.pipeline.channel import StageChannel
 from atoll.parallel.pipeline.micro_batch import PackedMicroBatch
-from atoll.parallel.vocabulary import PendingLoss
 
 
 class _BeforeBlocks(NamedTuple):

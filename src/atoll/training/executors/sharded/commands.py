@@ -59,14 +59,15 @@ class ShardContents(Struct):
 
 class EncodedArray(Struct, array_like=True):
     dtype: str
+    shape: tuple[int, ...]
     data: bytes
 
     @classmethod
     def of(cls, array: np.ndarray) -> Self:
-        return cls(array.dtype.str, array.tobytes())
+        return cls(array.dtype.str, array.shape, array.tobytes())
 
     def decode(self) -> np.ndarray:
-        return np.frombuffer(self.data, self.dtype)
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 _EncodedSamples = list[tuple[bytes, bytes]]

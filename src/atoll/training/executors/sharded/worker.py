@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atoll.config.parts import OBJECTIVES, OPTIMIZERS
+from atoll.config.parts import OBJECTIVES, OPTIMIZERS, PartSpec
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
@@ -94,6 +94,7 @@ def inspect_rank(world: World, config: TrainConfig, command: commands.Inspect) -
 class RankWorker:
     def __init__(self, world: World, config: TrainConfig, command: commands.BuildShard) -> None:
         self._world = world
+        self._objectives: dict[str, Objective] = {}
         plan = command.plan
         shard_counts = (plan.weight_shards, plan.gradient_shards)
         mesh = IslandMesh(plan.degrees, world.per_machine, world.device, shard_counts, world.meet)
@@ -135,6 +136,13 @@ class RankWorker:
     def num_updates(self) -> Tensor:
         return self._optimizers[self.active_param_set].state["num_updates"]
 
+    def _objective_of(self, spec: PartSpec) -> Objective:
+        """An objective is made once, since it may load something large, such as a teacher's output layer."""
+        key = repr(spec)
+        if key not in self._objectives:
+            self._objectives[key] = OBJECTIVES.make(spec, Objective)
+        return self._objectives[key]
+
     def compute(self, command: commands.Compute) -> commands.ComputeResult:
         start = time.perf_counter()
         if command.compiles:
@@ -143,7 +151,7 @@ class RankWorker:
         stats.waited_s = 0.0
         routes_only = command.router_inputs is not None and command.factor is None
         micro_batches = [micro_batch.decode() for micro_batch in command.micro_batches]
-        objective = OBJECTIVES.make(command.objective, Objective)
+        objective = self._objective_of(command.objective)
         totals = TokenTotals()
         run = partial(self._runner.run, micro_batches, objective, command.factor, totals, routes_only)
         with ExitStack() as stack:
