@@ -74,14 +74,15 @@ def test_the_loss_and_its_gradient_are_trls_where_ratios_are_clipped(loss):
         advantages=[np.full(length, value, np.float32) for length, value in zip(lengths, advantages, strict=True)],
     )
     model = MagicMock()
-    model.logprobs.return_value = [each.detach().numpy() for each in logprobs]
     model.reference_logprobs.return_value = [each.numpy() for each in reference]
     extras = objective.prepare(batch, model).extras_of(range(len(batch)))
-    token_loss = TokenLoss(objective, extras_on(torch.device("cpu"), extras))
+    token_loss = TokenLoss(objective, extras_on(torch.device("cpu"), extras), loss_token_counts=lengths)
     factor = 1 / objective.weight(np.array(lengths))
     losses, gradient = token_loss(torch.cat(logprobs), slice(None), factor)
 
-    assert 0.1 < token_loss.totals.metrics["clipped"] / sum(lengths) < 0.9
+    totals = token_loss.totals
+    num_clipped, count = totals.row_metrics["clipped"] if loss == "gspo" else (totals.metrics["clipped"], sum(lengths))
+    assert 0.1 < num_clipped / count < 0.9
     torch.testing.assert_close(factor * losses.sum(), expected.detach(), rtol=1e-5, atol=1e-7)
     torch.testing.assert_close(gradient, torch.cat(torch.autograd.grad(expected, logprobs)), rtol=1e-4, atol=1e-8)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atoll.models.rows import Rows
 from atoll.models.token_loss import Extras
 from atoll.training.batch import Batch
 from atoll.training.objectives.base import LogprobModel, Objective
@@ -36,45 +37,53 @@ class Grpo(Objective):
         return self.kl > 0
 
     @property
+    def has_row_losses(self) -> bool:
+        return self.loss == "gspo"
+
+    @property
     def divides_by_std(self) -> bool:
         """Whether advantages are divided by the standard deviation of their group's rewards."""
         return self.loss != "dr_grpo"
 
     def weight(self, loss_token_counts: np.ndarray) -> float:
-        if self.loss == "gspo":
-            return len(loss_token_counts)
         if self.loss == "dr_grpo":
             return len(loss_token_counts) * self.max_tokens
         return super().weight(loss_token_counts)
 
     def prepare(self, batch: Batch, model: LogprobModel) -> Batch:
-        if self.kl:
-            batch = batch.with_extras(reference_logprobs=model.reference_logprobs(batch))
-        if self.loss == "gspo":
-            batch = _with_rollout_ratios(batch, model)
-        return batch
+        if not self.kl:
+            return batch
+        return batch.with_extras(reference_logprobs=model.reference_logprobs(batch))
 
     def token_losses(self, logprobs: Tensor, extras: Extras) -> Tensor:
-        losses = -extras["advantages"] * self._clip(self._ratio(logprobs, extras), extras["advantages"])
+        ratio = _log_ratio(logprobs, extras["sampled_logprobs"]).exp()
+        losses = -extras["advantages"] * self._clip(ratio, extras["advantages"])
         if self.kl:
             losses = losses + self.kl * _kl_estimate(logprobs, extras["reference_logprobs"])
-        return losses / extras["rollout_lengths"] if self.loss == "gspo" else losses
+        return losses
 
     def token_metrics(self, logprobs: Tensor, extras: Extras) -> dict[str, Tensor]:
-        advantages = extras["advantages"]
-        ratio = self._ratio(logprobs, extras)
-        is_clipped = (self._clip(ratio, advantages) != ratio) & (advantages != 0)
-        metrics = {"clipped": is_clipped, "log_ratio": _log_ratio(logprobs, extras["sampled_logprobs"]).abs()}
+        log_ratio = _log_ratio(logprobs, extras["sampled_logprobs"])
+        metrics = {} if self.has_row_losses else {"clipped": self._is_clipped(log_ratio.exp(), extras["advantages"])}
+        metrics["log_ratio"] = log_ratio.abs()
         if self.kl:
             metrics["kl"] = _kl_estimate(logprobs, extras["reference_logprobs"])
         return metrics
 
-    def _ratio(self, logprobs: Tensor, extras: Extras) -> Tensor:
-        if self.loss != "gspo":
-            return _log_ratio(logprobs, extras["sampled_logprobs"]).exp()
-        # It has the value of the rollout's ratio. Averaged over the rollout, it has that ratio's gradient too.
-        rollout_log_ratios = extras["rollout_log_ratios"].clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-        return (rollout_log_ratios + (logprobs - logprobs.detach())).exp()
+    def row_losses(self, logprobs: Tensor, extras: Extras, rows: Rows) -> Tensor:
+        """GSPO's, which has one ratio for each rollout."""
+        advantages = rows.first(extras["advantages"])
+        losses = -advantages * self._clip(_rollout_ratios(logprobs, extras, rows), advantages)
+        if self.kl:
+            losses = losses + self.kl * rows.mean(_kl_estimate(logprobs, extras["reference_logprobs"]))
+        return losses[:, 0]
+
+    def row_metrics(self, logprobs: Tensor, extras: Extras, rows: Rows) -> dict[str, Tensor]:
+        is_clipped = self._is_clipped(_rollout_ratios(logprobs, extras, rows), rows.first(extras["advantages"]))
+        return {"clipped": is_clipped[:, 0].float()}
+
+    def _is_clipped(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        return (self._clip(ratio, advantages) != ratio) & (advantages != 0)
 
     def _clip(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         max_penalized = _MAX_PENALIZED_RATIO if self.loss == "grpo" else math.inf
@@ -83,14 +92,9 @@ class Grpo(Objective):
         )
 
 
-def _with_rollout_ratios(batch: Batch, model: LogprobModel) -> Batch:
-    """Gives each token its rollout's length and mean log-ratio, which takes a forward pass."""
-    pairs = zip(model.logprobs(batch), batch.extras["sampled_logprobs"], strict=True)
-    log_ratios = [current - sampled for current, sampled in pairs]
-    return batch.with_extras(
-        rollout_log_ratios=[np.full_like(each, each.mean()) for each in log_ratios],
-        rollout_lengths=[np.full_like(each, len(each)) for each in log_ratios],
-    )
+def _rollout_ratios(logprobs: Tensor, extras: Extras, rows: Rows) -> Tensor:
+    """The geometric mean of each rollout's ratios."""
+    return rows.mean(logprobs - extras["sampled_logprobs"]).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
 def _log_ratio(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
