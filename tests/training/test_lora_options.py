@@ -72,13 +72,13 @@ def test_a_run_resumes_only_with_the_same_options(train, command, recipe):
 
 
 def test_what_cannot_work_is_refused_before_the_run_begins(recipe, model, command, tmp_path):
-    def refusal(verb="train", **options):
-        return command(verb, code=2, out=tmp_path / "run", **recipe | options)
+    def refusal(verb="train", *flags, **options):
+        return command(verb, *flags, code=2, out=tmp_path / "run", **recipe | options)
 
     assert "Its layers are q_proj" in refusal(lora=4, lora_targets="query")
     assert "without --lora" in refusal(lora_dropout=0.1)
     assert "without --lora" in refusal(dora=True)
-    assert "--no-dropout" in refusal(lora=4, lora_dropout=0.1, dropout=False)
+    assert "--no-dropout" in refusal("train", "--no-dropout", lora=4, lora_dropout=0.1)
     assert "another policy" in refusal("rl", lora=4, lora_dropout=0.1)
     assert "--lora-targets attention" in refusal(model=save_model(tmp_path / "moe", "mixtral"), lora=4, dora=True)
     save_adapter(tmp_path / "adapter", model)
