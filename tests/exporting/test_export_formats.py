@@ -13,6 +13,7 @@ from gguf_models import save_gguf, writable_model
 from peft import LoraConfig, get_peft_model
 from processes import as_flags
 from quantized import quantized_twins, random_blocks
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import atoll
@@ -29,6 +30,8 @@ from atoll.quantization import weights_file
 from atoll.quantization.mixes import MIXES
 
 pytestmark = pytest.mark.slow
+
+GGUF_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def save(folder, family="llama", **changes):
@@ -190,6 +193,51 @@ def test_transformers_in_sixteen_bits_from_python(run, tmp_path):
     found, trained = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path, run / "model"))
     torch.testing.assert_close(found.state_dict(), trained.bfloat16().state_dict(), rtol=0, atol=0)
     assert 0 < result["check"]["kl"] < 1e-3 and (tmp_path / "adapter/adapter_config.json").exists()
+
+
+def stored_types(out):
+    """Of the matrices in each file of weights."""
+    types = [{str(t.dtype) for t in load_file(path).values() if t.ndim > 1} for path in out.glob("*.safetensors")]
+    for path in out.glob("*.gguf"):
+        names = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1}
+        types.append({f"torch.{GGUF_DTYPES.get(name)}" for name in names})
+    return types
+
+
+@pytest.mark.parametrize(
+    ("origin", "kind", "dtype"),
+    [
+        ("run", "transformers", "float16"),
+        ("run", "gguf", "bfloat16"),
+        ("run", "ollama", "float16"),
+        ("adapter", "transformers", "bfloat16"),
+        ("adapter", "gguf", "float16"),
+        ("model", "transformers", "float16"),
+        ("packed", "transformers", "bfloat16"),
+        ("packed", "ollama", "float32"),
+    ],
+)
+def test_every_format_takes_the_dtype(origin, kind, dtype, run, model, packed, export, tmp_path):
+    path = {"run": run, "adapter": run / "adapter", "model": model, "packed": packed}[origin]
+    is_apart = (origin, kind) in [("adapter", "gguf"), ("run", "ollama")]
+    out = tmp_path / "model.gguf" if kind == "gguf" else tmp_path
+    result = export(path, "--json", adapter=is_apart or None, format=kind, dtype=dtype, out=out, check_tokens=32)
+    assert stored_types(tmp_path) == [{f"torch.{dtype}"}] * (2 if is_apart else 1) and result["check"]["kl"] < 1e-3
+    if kind == "transformers":
+        settings = json.loads((out / "config.json").read_text())
+        assert settings["dtype"] == settings["torch_dtype"] == dtype
+
+
+@pytest.mark.parametrize("kind", ["transformers", "gguf"])
+def test_a_weight_that_float16_cannot_hold_is_refused(kind, export, tmp_path):
+    large = writable_model(tie_word_embeddings=False)
+    large.get_input_embeddings().weight.data[255, 0] = 1e5
+    large.save_pretrained(tmp_path / "large")
+    byte_tokenizer().save_pretrained(tmp_path / "large")
+    assert "too large for float16" in export(
+        tmp_path / "large", format=kind, dtype="float16", out=tmp_path / "out", code=2
+    )
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_default_export_reads_no_data_and_is_kept_if_its_check_fails(run, export, tmp_path, monkeypatch):

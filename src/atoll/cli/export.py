@@ -7,7 +7,7 @@ import tyro
 
 from atoll.api import export
 from atoll.cli.flags import read_flags
-from atoll.cli.results import print_result
+from atoll.cli.results import print_result, upload_in_words
 from atoll.config.export import ExportConfig
 from atoll.config.options import make
 from atoll.core.units import scaled
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _in_words(result: dict[str, Any]) -> str:
-    lines = [_what_was_written(result), *_check_in_words(result["check"]), *result["notes"]]
+    lines = [_what_was_written(result), *upload_in_words(result), *_check_in_words(result["check"]), *result["notes"]]
     return "\n".join([*lines, f"Run it with: {result['command']}"])
 
 

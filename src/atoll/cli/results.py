@@ -39,6 +39,10 @@ def best_checkpoint(result: dict[str, Any], key: str, label: str) -> list[str]:
     ]
 
 
+def upload_in_words(result: dict[str, Any]) -> list[str]:
+    return [f"Uploaded it to {result['hub_url']}"] if result["hub_url"] else []
+
+
 def print_result(
     as_json: bool,
     work: Callable[[], dict[str, Any]],

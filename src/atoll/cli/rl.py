@@ -4,7 +4,7 @@ from typing import Any
 
 from atoll.api import rl
 from atoll.cli.config import parse
-from atoll.cli.results import best_checkpoint, print_result, results_in_words
+from atoll.cli.results import best_checkpoint, print_result, results_in_words, upload_in_words
 from atoll.config.rl import RlConfig
 from atoll.core.imports import preload
 from atoll.preflight import check_rl
@@ -29,4 +29,4 @@ def _in_words(result: dict[str, Any]) -> str:
     lines = ["Trained {steps:,} steps on {samples:,} rollouts in {seconds:,.1f} s, with a goodput of {goodput:.0%}."]
     lines += results_in_words(result, "reward")
     lines += best_checkpoint(result, "eval_reward", "Held-out reward")
-    return "\n".join([*lines, "The model is in {out}/model."]).format(**result)
+    return "\n".join([*lines, "The model is in {out}/model.", *upload_in_words(result)]).format(**result)

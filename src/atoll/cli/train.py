@@ -6,7 +6,7 @@ from typing import Any
 
 from atoll.api import train
 from atoll.cli.config import parse
-from atoll.cli.results import best_checkpoint, print_result, results_in_words
+from atoll.cli.results import best_checkpoint, print_result, results_in_words, upload_in_words
 from atoll.config.train import TrainConfig
 from atoll.core.imports import preload
 from atoll.planning.auto import resolve_training_layout
@@ -37,6 +37,7 @@ def _in_words(result: dict[str, Any]) -> str:
         lines += [f"  {name}: {'unknown' if loss is None else f'{loss:.4f}'}" for name, loss in result["runs"].items()]
     kind = trained_folder(Path(result["out"]).expanduser()).name
     lines.append(f"The {kind} is in {{out}}/{kind}.")
+    lines += upload_in_words(result)
     if result["sample"] is not None:
         lines.append("\nSample:\n{sample}")
     return "\n".join(lines).format(**result)

@@ -161,7 +161,13 @@ METRICS = (
 )
 """Checked in `eval` too."""
 
+HUB = (
+    Refusal(
+        given("hub_public"), "Nothing is uploaded.", "Add --push-to-hub OWNER/NAME.", needs=(given("push_to_hub"),)
+    ),
+)
 TRAINING = (
+    *HUB,
     *METRICS,
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
     *(
@@ -261,6 +267,7 @@ PARALLELISM = (
 _RL_SYNC_REASON = "rl has no --sync: its trainers exchange exact gradients, and its workers none."
 _RL_SYNC_FIX = "To compress the weights that workers get, use --weight-coding."
 RL = (
+    Refusal(given("push_to_hub"), "A rollout worker has no model.", "Give it to the trainer.", beside=_JOIN),
     Refusal(_LORA_DROPOUT, "With dropout, rl would train another policy than the one that it sampled.", _LEAVE_OUT),
     Refusal(ZEROTH_ORDER, "Zeroth-order training on rollouts is not implemented.", "Use --optimizer adamw or sgd."),
     Refusal(SWEEP, "Each run of a sweep would need rollouts of its own.", "Start one run for each value."),

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
-from atoll.config import sections
+from atoll.config import combinations, sections
 from atoll.config.options import STRICT, Count, Size, SmallCount, Sources, Text, flag, listed, size_bytes
 from atoll.config.scopes import option_names
 from atoll.core.errors import UserError
@@ -77,12 +77,15 @@ class ExportComputeOptions:
 
 
 @dataclass(frozen=True, config=STRICT)
-class ExportConfig(sections.OutputOptions, ExportComputeOptions, ExportFormatOptions, ExportSourceOptions):
+class ExportConfig(
+    sections.OutputOptions, ExportComputeOptions, sections.HubOptions, ExportFormatOptions, ExportSourceOptions
+):
     """The options of `atoll export`."""
 
     @model_validator(mode="after")
     def _check_export(self) -> "ExportConfig":
         refuse_url("--out", self.out)
+        combinations.check(combinations.HUB, self)
         if self.quantize:
             if self.quantize.lower() not in QUANTIZATIONS:
                 raise UserError(

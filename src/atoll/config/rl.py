@@ -109,6 +109,7 @@ class RlConfig(
     sections.MemoryOptions,
     sections.RecomputeOptions,
     RolloutWorkerOptions,
+    sections.HubOptions,
     sections.CheckpointOptions,
     sections.EvaluationOptions,
     sections.LoraOptions,

@@ -25,6 +25,7 @@ from atoll.config.options import (
     column_names,
     size_bytes,
 )
+from atoll.config.repo_name import RepoName
 from atoll.config.scopes import FleetWide, ForCp, ForEp, ForFsdp, ForPp, ForTp, FromServer, PerSite, Recipe
 from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 
@@ -392,6 +393,17 @@ class CheckpointOptions:
     """Number of latest checkpoints to keep. The one with the best validation result is kept too."""
     store: Text | None = None
     """Folder or fsspec URL, such as s3://bucket/run, that also gets the checkpoints. A run resumes from it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions:
+    title: ClassVar[str] = "Hugging Face hub"
+
+    push_to_hub: RepoName | None = None
+    """Repository on the hub, as OWNER/NAME, to upload the model and its model card to. A new one is private. The token
+    comes from `hf auth login` or HF_TOKEN, and is checked before the work begins."""
+    hub_public: bool = False
+    """Let --push-to-hub create a public repository, or upload to one."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,6 +65,8 @@ SPELLINGS = (
     Spelling("patience", "load_best_model_at_end", "early_stopping_patience", note="Give it a number of evaluations."),
     Spelling("checkpoint_every", "save_steps", "save_steps"),
     Spelling("keep_checkpoints", "save_total_limit", "save_total_limit"),
+    Spelling("push_to_hub", "hub_model_id", "hub_model_id"),
+    Spelling("hub_public", "hub_private_repo", note="A repository is private unless it is given."),
     Spelling("group_size", "num_generations"),
     Spelling("max_tokens", "max_completion_length"),
     Spelling("kl", "beta"),

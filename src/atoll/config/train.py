@@ -12,7 +12,7 @@ from pydantic.dataclasses import dataclass
 from atoll.config import combinations, sections
 from atoll.config.options import FORMAT, STRICT, flag, listed
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
-from atoll.config.scopes import Scope, options_marked
+from atoll.config.scopes import Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS
 from atoll.config.stored_order import TRAIN_ORDER, in_order
 from atoll.core.errors import UserError
@@ -38,6 +38,7 @@ class TrainConfig(
     sections.SyncOptions,
     sections.FaultToleranceOptions,
     sections.ParallelismOptions,
+    sections.HubOptions,
     sections.CheckpointOptions,
     sections.SampleOptions,
     sections.TokenOptions,
@@ -120,6 +121,9 @@ def as_toml(config: Any) -> str:
         del values["device"]
     if values["kernels"] == "auto" and "kernels" not in config.stored_order.split():
         del values["kernels"]  # Training has it only for QLoRA, and other runs keep the file that they had.
+    # Whoever repeats the run from this file must not upload over its model.
+    for option in option_names(sections.HubOptions):
+        del values[option]
     for switch in ("rslora", "dora"):
         if not values[switch]:
             del values[switch]  # So that earlier releases still read the file.

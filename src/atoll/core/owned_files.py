@@ -10,7 +10,7 @@ from pathlib import Path, PurePath, PurePosixPath
 import msgspec
 
 from atoll.core.errors import UserError
-from atoll.core.files import flush, retry_while_in_use, sha256, write_text
+from atoll.core.files import flush, retry_while_in_use, scratch_folder, sha256, write_text
 
 RECORD = ".atoll-files"
 FORMAT = 1
@@ -32,6 +32,10 @@ RUN_ENTRIES = (
     "fleet.json",
 )
 """What a run may write over in its folder."""
+CARD = "README.md"
+LICENSE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md")
+DOCUMENTS = (CARD, *LICENSE_FILES)
+"""No loader reads these, and they are there to be edited. So the user's stays, and takes the place of atoll's."""
 _SHADOWING = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
 """Files that a loader would read in place of a newer model's, though they have other names."""
 _ENTRY_POINTS = ("config.json", "adapter_config.json")
@@ -86,8 +90,8 @@ class FolderUpdate:
                     continue
                 if found in recorded.get(name, ()):
                     outdated.append(name)
-                elif found and path.name == "README.md":
-                    continue  # A model card is there to be filled in, and no loader reads it.
+                elif path.name in DOCUMENTS:
+                    continue
                 elif name in hashes or name in shadowing:
                     conflicts.append(name)
             if name in hashes:
@@ -151,6 +155,15 @@ def add_file(folder: Path, staged: Path) -> None:
     _write_record(folder, read_record(folder) | {staged.name: [sha256(staged)]})
     retry_while_in_use(staged.replace, folder / staged.name)
     flush(folder)
+
+
+def add_documents(folder: Path, documents: Mapping[str, bytes]) -> None:
+    """Right after `publish`, which has removed atoll's earlier ones. Any that is still there is the user's."""
+    with scratch_folder(folder) as scratch:
+        for name, content in documents.items():
+            if not os.path.lexists(folder / name):
+                (scratch / name).write_bytes(content)
+                add_file(folder, scratch / name)
 
 
 def expect_files(folder: Path, hashes: Mapping[str, str]) -> None:

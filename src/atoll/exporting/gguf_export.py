@@ -74,7 +74,14 @@ class GgufExport:
                 "--quantize int4 to merge the two, or add --dtype float16 to expand the base model."
             )
         model = source.empty_model(origin.model_config(), config.trust_remote_code)
-        self._lora = lora_matrices(origin.adapter(scratch), model)
+        matrices = lora_matrices(origin.adapter(scratch), model)
+        # Rounded here, so that the check runs what the file holds.
+        dtype = self._adapter_dtype
+        self._lora = {name: (a.to(dtype).float(), b.to(dtype).float()) for name, (a, b) in matrices.items()}
+
+    @property
+    def _adapter_dtype(self) -> torch.dtype:
+        return getattr(torch, self._config.dtype or "float32")
 
     def write(
         self, trained: Path, text: Sequence[Tensor] | None, path: Path, adapter_path: Path, scratch: Path
@@ -101,7 +108,14 @@ class GgufExport:
             with open_weights(folder, scratch, trust_remote_code=config.trust_remote_code) as weights:
                 self._write(path, folder, writable_tensors(weights, config, scratch))
         if self._lora:
-            write_gguf_adapter(adapter_path, origin.model_config(), self._lora, name=origin.name, metadata=PLACEHOLDER)
+            write_gguf_adapter(
+                adapter_path,
+                origin.model_config(),
+                self._lora,
+                name=origin.name,
+                dtype=self._adapter_dtype,
+                metadata=PLACEHOLDER,
+            )
             write_checksum(adapter_path)
         return Exported(source.resolve(str(path)), is_requantized, self._lora)
 

@@ -23,6 +23,8 @@ from atoll.exporting.samples import ExportText, built_in_text, run_text
 from atoll.exporting.sources import ModelSource, RunSource, Source, open_source
 from atoll.models.loading import source
 from atoll.models.loading.context_length import context_length
+from atoll.shipping.card import ModelCard, Weights
+from atoll.shipping.upload import HubRepo, recorded_files
 
 _MIN_GAIN_KEPT = 0.9
 _MAX_NAME_LENGTH = 60
@@ -56,6 +58,10 @@ class _Export:
         self._checks_briefly = self._is_trained_model and config.check_tokens is None
         self._notes: list[str] = []
         self._figures: dict[str, Any] | None = None
+        self._gguf_paths = _gguf_paths(config, self._out)
+        self._repo = HubRepo(config, [path.name for path in self._gguf_paths]) if config.push_to_hub else None
+        if self._repo:
+            self._repo.check()
 
     def to_transformers(self) -> dict[str, Any]:
         origin = self._origin
@@ -69,16 +75,27 @@ class _Export:
                 # The merged model that is there could not be made again, and would not match the new adapter.
                 part = "adapter" if origin.has_adapter else "language model"
                 raise UserError(f"{origin.missing_base} Give an empty --out to get the {part} alone.")
+            self._create_repo()
             if origin.missing_base:
                 origin.write(staged, staged / "adapter")
             elif self._is_trained_model:
                 self._write_trained_model(staged)
             else:
                 self._write_converted(staged)
+            weights = Weights(precision=config.dtype, has_adapter_folder=(staged / "adapter").is_dir())
+            if weights.has_adapter_folder:
+                self._write_card(staged / "adapter", Weights("peft"))
+            if (staged / "config.json").exists():
+                self._write_card(staged, weights)
         if isinstance(origin, RunSource) and origin.missing_base:
             raise origin.incomplete_error(out)
         files = [out / name for name in read_record(out)]
-        return self._result(files, shlex.join(["atoll", "serve", "--model", config.out]))
+        url = self._upload(recorded_files(out), weights)
+        return self._result(files, shlex.join(["atoll", "serve", "--model", config.out]), url)
+
+    def _write_card(self, folder: Path, weights: Weights) -> None:
+        for name, content in self._card.files(weights).items():
+            (folder / name).write_bytes(content)
 
     def _write_converted(self, staged: Path) -> None:
         dtype = self._config.dtype or "float32"
@@ -103,14 +120,14 @@ class _Export:
     def to_gguf(self) -> dict[str, Any]:
         out = self._out
         export = GgufExport(self._origin, self._config, self._say)
-        adapter = out.with_name(f"{out.stem}-adapter.gguf") if out.name else out
-        files = [out, adapter] if self._config.adapter else [out]
+        files = self._gguf_paths
+        adapter = files[-1]
         destination.require_not_inputs(files, self._origin.input_paths())
         with destination.staged_files(files, export.copied_file) as staged:
             self._find_base(staged.parent, files)
             self._write_gguf(export, staged / out.name, staged / adapter.name)
         lora = ["--lora", str(adapter)] if self._config.adapter else []
-        return self._result(files, shlex.join(["llama-cli", "-m", str(out), *lora]))
+        return self._result(files, shlex.join(["llama-cli", "-m", str(out), *lora]), self._upload_gguf())
 
     def to_ollama(self) -> dict[str, Any]:
         out = self._out
@@ -122,7 +139,7 @@ class _Export:
             export.tokenizer, export.generation, export.end_ids, self._config.adapter, today
         )
         self._notes += made.notes
-        names = [modelfile.MODEL_FILE, *([modelfile.ADAPTER_FILE] if self._config.adapter else []), modelfile.NAME]
+        names = [path.name for path in self._gguf_paths]
         origin.require_other_folder(out)
         destination.require_free_names(out, names)
         with destination.staged_folder(out) as staged:
@@ -131,12 +148,13 @@ class _Export:
             self._write_gguf(export, staged / modelfile.MODEL_FILE, staged / modelfile.ADAPTER_FILE)
         name = re.sub(r"[^a-z0-9]+", "-", out.resolve().name.lower())[:_MAX_NAME_LENGTH].strip("-") or "model"
         create = shlex.join(["ollama", "create", name, "-f", str(out / modelfile.NAME)])
-        return self._result([out / each for each in names], f"{create} && ollama run {name}")
+        return self._result(self._gguf_paths, f"{create} && ollama run {name}", self._upload_gguf())
 
     def _write_gguf(self, export: GgufExport, path: Path, adapter_path: Path) -> None:
         config = self._config
         scratch = path.parent.parent
         export.prepare(scratch)
+        self._create_repo()
         is_trained = not isinstance(self._origin, ModelSource)
         # What is not known yet is taken at its smallest, since an export that would fit must not be refused.
         is_float = not (config.quantize or config.adapter) and (config.dtype or is_trained)
@@ -197,7 +215,29 @@ class _Export:
             exact = " or --adapter, which is exact" if origin.has_adapter and not exported.lora else ""
             self._notes.append(f"To keep more of the fine-tune, give --quantize int8{exact}.")
 
-    def _result(self, files: list[Path], command: str) -> dict[str, Any]:
+    @cached_property
+    def _card(self) -> ModelCard:
+        return self._origin.card()
+
+    def _create_repo(self) -> None:
+        if self._repo:
+            self._repo.create()
+
+    def _upload_gguf(self) -> str | None:
+        config = self._config
+        weights = Weights(
+            "ollama" if config.format == "ollama" else "gguf",
+            precision=config.quantize or config.dtype,
+            is_quantized=bool(config.quantize),
+            gguf_files=[path.name for path in self._gguf_paths[: 2 if config.adapter else 1]],
+        )
+        return self._upload({path.name: path for path in self._gguf_paths}, weights)
+
+    def _upload(self, files: dict[str, Path], weights: Weights) -> str | None:
+        repo = self._repo
+        return repo.upload({**files, **self._card.files(weights, repo.name)}, self._out, self._say) if repo else None
+
+    def _result(self, files: list[Path], command: str, hub_url: str | None) -> dict[str, Any]:
         origin = self._origin
         adapter = None
         if origin.has_adapter:
@@ -212,7 +252,19 @@ class _Export:
             "check": self._figures,
             "notes": self._notes,
             "command": command,
+            "hub_url": hub_url,
         }
+
+
+def _gguf_paths(config: ExportConfig, out: Path) -> list[Path]:
+    """The model's file, then any adapter's, then any Modelfile. The transformers format has none."""
+    if config.format == "gguf":
+        adapter = out.with_name(f"{out.stem}-adapter.gguf") if out.name else out
+        return [out, adapter] if config.adapter else [out]
+    if config.format == "ollama":
+        adapters = [out / modelfile.ADAPTER_FILE] if config.adapter else []
+        return [out / modelfile.MODEL_FILE, *adapters, out / modelfile.NAME]
+    return []
 
 
 def _bytes_per_weight(dtype: str) -> int:

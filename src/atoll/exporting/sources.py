@@ -15,13 +15,17 @@ from atoll.config.sweep import variants
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.exporting.float_folder import write_float_folder
-from atoll.models.adapters.folder import AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapters.folder import AdapterFolder, find_adapter, lasting_name, resolve_base
 from atoll.models.adapters.peft_model import write_merged
+from atoll.models.adapters.peft_settings import is_lora
 from atoll.models.loading import source
 from atoll.models.loading.presets import PRESETS
 from atoll.serving.generation_config import read_generation_config
+from atoll.shipping.card import ModelCard
+from atoll.shipping.origin import Origin, public_name
 from atoll.training.artifacts.base_weights import assemble_base, needs_base
 from atoll.training.artifacts.export import base_for, no_towers_error, not_merged_error
+from atoll.training.artifacts.run_card import run_card
 from atoll.training.artifacts.run_directory import RunDirectory, generation_config_stopping_at
 from atoll.training.artifacts.sweep_results import best_run, snapshot_of_run
 from atoll.training.artifacts.weight_export import write_model
@@ -70,8 +74,15 @@ class Source(ABC):
     def write(self, out: Path, adapter_out: Path) -> None:
         """Writes the whole model in fp32, as transformers loads it, and a run's adapter."""
 
+    @abstractmethod
+    def card(self) -> ModelCard: ...
+
     def adapter(self, scratch: Path) -> AdapterFolder:
         raise NotImplementedError
+
+    def _card_without_run(self, model: str, **facts: Any) -> ModelCard:
+        origin = None if model in PRESETS else Origin.of(model)
+        return ModelCard.of(self.model_config(), origin=origin, is_chat=bool(self.tokenizer().chat_template), **facts)
 
 
 class RunSource(Source):
@@ -151,6 +162,10 @@ class RunSource(Source):
         base = self.base if self._needs_base else None
         write_model(self.run, self._snapshot, base, out, adapter_out, self.trust_remote_code, self._moved_base)
 
+    def card(self) -> ModelCard:
+        variant = self.labels.get("variant")
+        return run_card(self.run, self._snapshot.step, self.trust_remote_code, variant, self._moved_base)
+
     def incomplete_error(self, out: Path) -> UserError:
         assert self.missing_base
         if self.has_adapter:
@@ -162,10 +177,11 @@ class AdapterSource(Source):
     has_adapter = True
 
     def __init__(self, adapter: AdapterFolder, config: ExportConfig) -> None:
-        _, base = resolve_base(adapter, config.base, True, config.trust_remote_code)
+        self._base_name, base = resolve_base(adapter, config.base, True, config.trust_remote_code)
         super().__init__(base, Path(config.run).resolve().name, config.trust_remote_code)
         self.base = base
         self._adapter = adapter
+        self._given_name = config.run
 
     def tokenizer(self) -> Any:
         return self._adapter.tokenizer(self.folder, self.trust_remote_code)
@@ -193,6 +209,10 @@ class AdapterSource(Source):
     def adapter(self, scratch: Path) -> AdapterFolder:
         return self._adapter
 
+    def card(self) -> ModelCard:
+        name = public_name(lasting_name(self._given_name, self._adapter.path))
+        return self._card_without_run(self._base_name, adapter=name, is_lora=is_lora(self._adapter.settings))
+
 
 class ModelSource(Source):
     has_adapter = False
@@ -202,6 +222,7 @@ class ModelSource(Source):
             raise UserError(f"--base names the base model of an adapter, and {config.run} is none. Leave out --base.")
         folder = source.require_weights(source.resolve(config.run, trust_remote_code=config.trust_remote_code))
         super().__init__(folder, Path(config.run).resolve().name, config.trust_remote_code)
+        self._model = config.run if config.run in PRESETS else lasting_name(config.run, folder)
 
     def input_paths(self) -> list[Path]:
         return source.weight_files(self.folder)
@@ -212,6 +233,9 @@ class ModelSource(Source):
 
     def write(self, out: Path, adapter_out: Path) -> None:
         write_float_folder(self.folder, out, "float32", self.trust_remote_code)
+
+    def card(self) -> ModelCard:
+        return self._card_without_run(self._model)
 
 
 def open_source(config: ExportConfig) -> Source:

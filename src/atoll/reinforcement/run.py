@@ -69,6 +69,7 @@ def _summarize(result: TrainResult) -> dict[str, Any]:
         "best_step": result.best_step,
         "best_eval_reward": eval_rewards.get(result.best_step),
         "best_checkpoint": result.best_checkpoint,
+        "hub_url": result.hub_url,
         "samples": sum(line.get("samples", 0) for line in lines),
     }
 

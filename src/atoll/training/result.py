@@ -41,6 +41,8 @@ class TrainResult:
     num_prompts: int = 0
     first_sample: str | None = None
     """The starting model's completion of `--sample`."""
+    hub_url: str | None = None
+    """The repository that `--push-to-hub` has uploaded the model to."""
     notes: list[str] = field(default_factory=list)
     """What to know about these results."""
 

@@ -24,9 +24,11 @@ from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.join_service import JoinService
 from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import Member
+from atoll.shipping.upload import HubRepo
 from atoll.training.artifacts.base_weights import OpenBaseWeights
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.artifacts.export import export_final
+from atoll.training.artifacts.shipping import ship
 from atoll.training.artifacts.uploads import uploading
 from atoll.training.elastic.agent import ElasticAgent
 from atoll.training.elastic.bootstrap import Bootstrap
@@ -80,6 +82,11 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
     require_trackers(config)
     if not config.join:
         check_shapes(config)
+    repo = HubRepo(config) if config.push_to_hub else None
+    # A hub that is down must not end a run whose island is restarted.
+    checked_repo = None if launcher.restarted else repo
+    if checked_repo:
+        checked_repo.check()
     device = world.device if world else pick_device(config.device)
     logger = RunLogger(ProgressDisplay())
     with _explain_failures(device, task.memory_advice), ExitStack() as stack:
@@ -91,6 +98,8 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
             bootstrap = create_run(config, launcher.secret, logger, stack, task)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(write_final_page, bootstrap.folder.path, logger.event)
+        if checked_repo:
+            checked_repo.create()
         base_weights = OpenBaseWeights(bootstrap.job, stack)
         # The last upload goes on during the export, and its failure is reported after it.
         uploader = stack.enter_context(uploading(bootstrap.job, bootstrap.folder, logger, launcher.stop))
@@ -105,7 +114,8 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
     result = summarize(job, folder, exported.step, totals, logger)
     if config.sample:
         result = replace(result, sample=generate_sample(job, folder, device))
-    return result
+    url = ship(folder, exported.step, config.trust_remote_code, repo, logger.display.say)
+    return replace(result, hub_url=url)
 
 
 def _run_secondary(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: World | None) -> None:

@@ -1,6 +1,7 @@
 """Fetching a hub model's files, with or without a listing of them."""
 
 import json
+from contextlib import suppress
 from fnmatch import fnmatch
 from http import HTTPStatus
 from pathlib import Path
@@ -9,6 +10,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from transformers.dynamic_module_utils import get_relative_imports
 
+from atoll.core.owned_files import CARD, LICENSE_FILES
 from atoll.models.loading.hub import HubModel
 from atoll.models.loading.portable import COMPANION_FILES
 
@@ -41,6 +43,23 @@ def fetch(model: HubModel, patterns: list[str]) -> Path:
     if "*.jinja" in patterns and (folder / "chat_template.jinja").exists():
         huggingface_hub.snapshot_download(model.name, revision=folder.name, allow_patterns=[_TOOL_TEMPLATE])
     return folder
+
+
+def fetch_documents(model: HubModel) -> Path | None:
+    """The cached folder with the card and the license files. None without a card, or if the hub is out of reach."""
+    repo = HubModel(model.repo, model.revision)
+    with suppress(Exception):  # The hub's client raises its own errors, the HTTP library's and the system's.
+        cached = huggingface_hub.try_to_load_from_cache(repo.name, CARD, revision=repo.revision)
+        if isinstance(cached, str):
+            return Path(cached).parent
+        # This asks once, where a download would try again and again on a machine without a network.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo.name, CARD, revision=repo.revision))
+        for name in LICENSE_FILES:
+            _fetch_if_present(repo, name)
+        # Last, so that a card in the cache shows that the rest is there too.
+        card = _fetch_if_present(repo, CARD)
+        return card.parent if card else None
+    return None
 
 
 def _refuses_listing(model: HubModel) -> bool:

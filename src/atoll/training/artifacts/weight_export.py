@@ -14,6 +14,7 @@ from atoll.checkpoint.base import Snapshot
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
+from atoll.core.owned_files import CARD
 from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.models.adapters.peft_model import merge, merge_quantized
 from atoll.models.adapters.peft_settings import restore_settings
@@ -133,16 +134,12 @@ def _save_adapter(wrapped: Any, start: StartingPoint, base: hub.HubModel, out: P
     for key, value in vars(settings).items():
         if isinstance(value, set):
             setattr(settings, key, sorted(value))
-    # The model card takes the name from these.
     model = wrapped.get_base_model()
-    model.name_or_path = model.config.name_or_path = base.name
     if multimodal.is_multimodal(model.config) and not getattr(settings, "exclude_modules", None):
         # The towers have layers of the same names, which peft would give adapters that the file lacks.
         settings.exclude_modules = rf"(?!{re.escape(multimodal.decoder_path(model))}\.|lm_head$).*"
     wrapped.save_pretrained(out, save_embedding_layers=start.saves_embeddings)
-    if base.revision:
-        with (out / "README.md").open("a", encoding="utf-8") as card:
-            card.write(f"\n\n### Base model\n\n`{base.name}`, at revision `{base.revision}`.\n")
+    (out / CARD).unlink(missing_ok=True)  # peft's is an empty form.
 
 
 def _load_weights(model: Any, snapshot: Snapshot) -> None:
