@@ -7,11 +7,13 @@ command line checks before it imports torch, and then calls the Python function;
 from functools import lru_cache
 
 from atoll.config.layout import is_auto
+from atoll.config.metrics import BUILT_IN_METRICS, is_remote
 from atoll.config.options import column_names
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig
 from atoll.config.sweep import checked_variants
 from atoll.config.train import EvalConfig, TrainConfig
+from atoll.core.user_functions import parse_function
 from atoll.data import preview
 from atoll.training.executors.sharded.flags import check_options
 from atoll.training.executors.sharded.rank_info import rank_from_environment, with_launched_layout
@@ -23,13 +25,21 @@ def check_training(config: TrainConfig) -> None:
     if config.join or (rank_info and rank_info.rank):
         return  # The options and the data come from the run, or from the island's first rank.
     checked_variants(config)
+    _check_metric_files(config)
     if not is_auto(config.layout):
         check_options(with_launched_layout(config))
     preview.check_samples(config.data, config.column_names(), "train")
     preview.check_samples(config.eval_data, config.column_names(), "eval")
 
 
+def _check_metric_files(config: EvalConfig) -> None:
+    for spec in config.metric or ():
+        if spec not in BUILT_IN_METRICS and not is_remote(spec):
+            parse_function(spec, "--metric")
+
+
 def check_evaluation(config: EvalConfig) -> None:
+    _check_metric_files(config)
     preview.check_samples(config.data, config.column_names(), "eval")
 
 

@@ -95,7 +95,7 @@ def evaluate(config: EvalConfig | StrPath | None = None, /, **options: Any) -> d
     with configured(EvalConfig, config, options) as checked:
         preflight.check_evaluation(checked)
 
-        from atoll.training.evaluate import evaluate
+        from atoll.evaluation.run import evaluate
 
         return evaluate(checked)
 

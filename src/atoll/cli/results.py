@@ -11,6 +11,7 @@ import msgspec
 from atoll.core.errors import AtollError
 from atoll.core.output import best_effort
 from atoll.core.text import printable
+from atoll.scoring.stored import format_metric
 
 
 def results_in_words(result: dict[str, Any], measure: str) -> list[str]:
@@ -29,14 +30,35 @@ def results_in_words(result: dict[str, Any], measure: str) -> list[str]:
     return lines
 
 
+def metrics_in_words(result: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, after in result["metrics"].items():
+        before = result["first_metrics"][name]
+        heading = f"{name} on {result['num_prompts']:,} held-out prompts:"
+        if before is None or after is None:
+            lines.append(f"{heading} {format_metric(after)} after training.")
+            continue
+        change = format_metric(after - before) if after < before else f"+{format_metric(after - before)}"
+        interval = interval_in_words(result["metric_intervals"].get(name))
+        figures = f"{format_metric(before)} before, {format_metric(after)} after"
+        lines.append(f"{heading} {figures}, a change of {change}{interval}.")
+    return lines
+
+
+def interval_in_words(interval: list[float] | None) -> str:
+    if not interval:
+        return ""
+    low, high = map(format_metric, interval)
+    return f" (95% confidence interval {low} to {high})"
+
+
 def best_checkpoint(result: dict[str, Any], key: str, label: str) -> list[str]:
     """A line that is yet to be formatted with `result`, if an earlier checkpoint evaluated better than the last."""
-    if result["best_step"] in (None, result["steps"]):
+    if result["best_step"] in (None, result["steps"], result.get("model_step")):
         return []
-    return [
-        f"{label} was best, {result[f'best_{key}']:.4f}, at step {{best_step}}. "
-        "To use that checkpoint: atoll export {best_checkpoint} --out FOLDER"
-    ]
+    metric = next(iter(result.get("metrics", ())), None)
+    best = f"{metric} was best" if metric else f"{label} was best, {result[f'best_{key}']:.4f},"
+    return [f"{best} at step {{best_step}}. To use that checkpoint: atoll export {{best_checkpoint}} --out FOLDER"]
 
 
 def upload_in_words(result: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from atoll.api import train
 from atoll.cli.config import parse
-from atoll.cli.results import best_checkpoint, print_result, results_in_words, upload_in_words
+from atoll.cli.results import best_checkpoint, metrics_in_words, print_result, results_in_words, upload_in_words
 from atoll.config.train import TrainConfig
 from atoll.core.imports import preload
 from atoll.planning.auto import resolve_training_layout
@@ -31,6 +31,10 @@ def main(arguments: list[str]) -> None:
 def _in_words(result: dict[str, Any]) -> str:
     lines = ["Trained {steps:,} steps on {tokens:,} tokens in {seconds:,.1f} s, with a goodput of {goodput:.0%}."]
     lines += results_in_words(result, "loss")
+    lines += metrics_in_words(result)
+    if result["model_step"] != result["steps"]:
+        lines.append("The model is that of step {model_step:,}, which evaluated best.")
+    lines += [note.replace("{", "{{").replace("}", "}}") for note in result["notes"]]
     lines += best_checkpoint(result, "eval_loss", "Held-out loss")
     if result["runs"]:
         lines.append("The runs of the sweep are in {out}/sweep. The losses above and the model are the best one's.")
@@ -38,6 +42,8 @@ def _in_words(result: dict[str, Any]) -> str:
     kind = trained_folder(Path(result["out"]).expanduser()).name
     lines.append(f"The {kind} is in {{out}}/{kind}.")
     lines += upload_in_words(result)
+    if result["first_sample"] is not None:
+        lines.append("\nSample before training:\n{first_sample}")
     if result["sample"] is not None:
         lines.append("\nSample:\n{sample}")
     return "\n".join(lines).format(**result)

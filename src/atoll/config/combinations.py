@@ -228,6 +228,12 @@ NEW_RUN = (
         for feature in (LOSSY_SYNC, FEDERATED, _BYTE_SYNC)
     ),
     Refusal(
+        given("patience"),
+        "The runs of a sweep take their steps in turn, so none can stop before the others.",
+        _LEAVE_ONE_OUT,
+        beside=SWEEP,
+    ),
+    Refusal(
         given("delay_profile"),
         "--delay-profile needs --sync coded, sr-sgc or m-sgc, whose parameters it fits.",
         "Choose one of them, or leave it out.",

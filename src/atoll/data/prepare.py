@@ -2,19 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 
 from atoll.chat.loss_mask import render_with_answers
+from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
 from atoll.chat.template import ChatTemplate, leading_ids, prints_date
 from atoll.config.options import listed
@@ -26,12 +27,21 @@ from atoll.data.corpus import MANIFEST_FILE, VERSIONS, Corpus, CorpusKind
 from atoll.data.encoder import RenderedText, SampleEncoder, tokenizer_definition
 from atoll.data.preferences import Continuation
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
-from atoll.data.schemas import ColumnMapping, Content, find_training_parts
+from atoll.data.schemas import ColumnMapping, Content, Example, find_training_parts
 from atoll.data.sources import DataSource, record_error, select_rows
 from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
 
-__all__ = ["BUILTIN", "BUILTIN_EVAL", "ReadOptions", "days_prepared", "prepare", "seq_len_for_whole_chats"]
+__all__ = [
+    "BUILTIN",
+    "BUILTIN_EVAL",
+    "ReadOptions",
+    "RowRecord",
+    "days_prepared",
+    "prepare",
+    "records_of_rows",
+    "seq_len_for_whole_chats",
+]
 
 _RULES_VERSION = 5
 """Raise this whenever the same input would give other samples, so that no cache holds the old ones."""
@@ -60,6 +70,17 @@ class ReadOptions:
             raise UserError(f"--seq-len is {self.seq_len}, but a sample needs at least 2 tokens.")
         if self.overlong not in ("cut", "drop"):
             raise UserError(f"Overlong samples can be 'cut' or 'drop', not {self.overlong!r}.")
+
+
+class RowRecord(NamedTuple):
+    """What a row of a corpus was made from."""
+
+    place: str
+    fields: dict[str, Any]
+    columns: Mapping[str, str]
+    content: Content
+    """Of a pair, the chosen one."""
+    label: bool | None
 
 
 class _OverlongChat(Exception):
@@ -103,6 +124,27 @@ def _prepare(
     except OSError as error:
         path = error.filename or "the token cache (ATOLL_CACHE moves it)"
         raise UserError(f"Cannot prepare {', '.join(listed(sources))}: {error.strerror or error}: {path}") from None
+
+
+def records_of_rows(
+    sources: str | Sequence[str],
+    tokenizer: Any,
+    options: ReadOptions,
+    purpose: Purpose,
+    corpus: Corpus,
+    rows: Iterable[int],
+) -> Iterator[RowRecord]:
+    """Reads the sources again, for some rows of the corpus that `prepare` has made of them. They come in order."""
+    wanted = set(rows)
+    try:
+        builder = _CorpusBuilder(listed(sources), tokenizer, options, purpose, stop_if_overlong=False)
+        if builder.cache_key() != corpus.folder.name:
+            raise UserError(f"{', '.join(listed(sources))} has changed while it was read. Run the command again.")
+        for row, record in zip(range(max(wanted, default=-1) + 1), builder.records(corpus), strict=False):
+            if row in wanted:
+                yield record
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or ', '.join(listed(sources))}: {error.strerror}.") from None
 
 
 def days_prepared(fingerprint_start: str) -> list[date]:
@@ -181,6 +223,44 @@ class _CorpusBuilder:
         sentences = notes.sentences()
         writer.finish(format, encoder.num_cut, encoder.num_dropped, encoder.num_without_loss, sentences, source_rows)
 
+    def records(self, corpus: Corpus) -> Iterator[RowRecord]:
+        """One for each row of the `corpus` that `write` has made."""
+        options = self._options
+        emitted: list[object] = []
+        encoder = SampleEncoder(
+            self._tokenizer,
+            self._definition,
+            options.seq_len,
+            options.overlong == "drop",
+            lambda *samples, **_: emitted.append(None),
+        )
+
+        def count_rows(add: Callable[[], None]) -> int:
+            emitted.clear()
+            add()
+            encoder.flush()
+            return len(emitted)
+
+        # Otherwise only tokenizing a conversation tells whether it has a row.
+        has_every_chat = not (corpus.stats.rows_dropped or corpus.stats.rows_unscored)
+        for part in select_rows(self._parts, self._purpose, (), self._notes):
+            if not part.records:
+                num_rows = count_rows(partial(self._add_part, part, encoder))
+                yield from [RowRecord(part.name, {}, part.columns, "", None)] * num_rows
+                continue
+            columns = ColumnMapping(part.columns)
+            for place, fields in part.records():
+                if all(map(is_blank, fields.values())):
+                    continue
+                format, examples = columns.read_as(options.kind, fields, self._notes)
+                for example in examples:
+                    content = example.contents[0]
+                    num_rows = 1
+                    if isinstance(content, str) or not has_every_chat:
+                        num_rows = count_rows(partial(self._add_example, example, format, encoder))
+                    content = self._marked(content, format) if isinstance(content, Chat) else content
+                    yield from [RowRecord(place, fields, part.columns, content, example.label)] * num_rows
+
     def _add_part(self, part: DataSource, encoder: SampleEncoder) -> None:
         if part.text and self._options.kind != "samples":
             raise UserError(
@@ -205,14 +285,21 @@ class _CorpusBuilder:
                 are_documents.add(format == "text")
                 if len(are_documents) > 1:
                     raise BadRecord("the file mixes text records with conversations. Is a column missing?")
-                for contents, label in examples:
-                    if isinstance(contents[0], str):
-                        encoder.add_document([contents[0]], ends_in_eos=True)
-                    else:
-                        encoder.add_row(self._render_row(contents, format), label)
+                for example in examples:
+                    self._add_example(example, format, encoder)
             except BadRecord as error:
                 raise record_error(place, error, len(self._sources)) from None
             self._check_overlong(encoder)
+
+    def _add_example(self, example: Example, format: str, encoder: SampleEncoder) -> None:
+        first = example.contents[0]
+        if isinstance(first, str):
+            encoder.add_document([first], ends_in_eos=True)
+        else:
+            encoder.add_row(self._render_row(example.contents, format), example.label)
+
+    def _marked(self, chat: Chat, format: str) -> Chat:
+        return chat if format.startswith(_FORMATS_OF_TURNS) else mark_preformatted(self._template, chat)
 
     def _render_row(self, contents: Sequence[Content], format: str) -> list[RenderedText]:
         """The notes count a pair once, though both of its samples may give cause."""
@@ -229,8 +316,7 @@ class _CorpusBuilder:
             eos = self._tokenizer.eos_token or ""
             text = content.prompt + content.response.removesuffix(eos) + eos
             return RenderedText(text, [(len(content.prompt), len(text))] if content.response else [], is_plain=True)
-        if not format.startswith(_FORMATS_OF_TURNS):
-            content = mark_preformatted(self._template, content)
+        content = self._marked(content, format)
         text, answers = render_with_answers(self._template, content, notes, self._options.allow_dropped_text)
         if answers and self._options.kind != "samples" and not text[answers[-1][1] :].strip():
             # TRL scores the line break after the stop token too, and a length-normalized loss depends on that.

@@ -29,6 +29,7 @@ from atoll.training.artifacts.run_card import run_card
 from atoll.training.artifacts.run_directory import RunDirectory, generation_config_stopping_at
 from atoll.training.artifacts.sweep_results import best_run, snapshot_of_run
 from atoll.training.artifacts.weight_export import write_model
+from atoll.training.early_stopping import checkpoint_to_export
 from atoll.training.telemetry.logger import read_lines
 
 
@@ -91,8 +92,8 @@ class RunSource(Source):
         self.run = RunDirectory(path.resolve().parents[1] if is_checkpoint else path)
         super().__init__(self.run.base, self.run.path.resolve().name, config.trust_remote_code)
         self.run.identity()  # Raises if it is not a run's folder.
-        snapshot = self._read_checkpoint(config.step, path if is_checkpoint else None)
         self.config = self.run.read_config()
+        snapshot = self._read_checkpoint(config.step, path if is_checkpoint else None)
         names = list(variants(self.config))
         if config.variant and config.variant not in names:
             raise UserError(f"{self.run.path} has no run {config.variant}. It has: {' '.join(names) or 'no sweep'}.")
@@ -106,13 +107,13 @@ class RunSource(Source):
             raise UserError(f"The checkpoints of {self.run.path} hold the whole model. Leave out --base.")
 
     def _read_checkpoint(self, step: int | None, path: Path | None) -> Snapshot:
-        """The checkpoint at `path`, or else that of `step`, or else the latest."""
+        """The checkpoint at `path`, or else that of `step`, or else the one that the run itself exports."""
         store = FolderStore(self.run.checkpoints, keep=1, warn=ProgressDisplay().say)
         if step is not None and step not in store.steps():
             raise UserError(f"{self.run.path} has no checkpoint of step {step}. It has: {store.steps() or 'none'}.")
         if path:
             return read(path)
-        snapshot = store.latest() if step is None else read(store.path(step))
+        snapshot = checkpoint_to_export(self.config, self.run, store.warn) if step is None else read(store.path(step))
         if snapshot is None:
             raise UserError(f"{self.run.path} has no whole checkpoint yet.")
         return snapshot

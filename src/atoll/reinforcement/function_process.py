@@ -1,16 +1,12 @@
 """The program that runs a user's functions. It reads pickled calls from its parent, and replies in lines of JSON."""
 
 import asyncio
-import dataclasses
 import faulthandler
 import inspect
 import json
-import logging
 import math
 import os
 import pickle
-import re
-import sys
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -27,12 +23,11 @@ from atoll.core.user_functions import (
     public_functions,
 )
 from atoll.reinforcement import trl_rewards
+from atoll.scoring.same_math import same_math  # noqa: F401 (an operation, which `main` finds by its name)
 
 _MAX_REWARD = 1e30
 _MAX_RESULT_CHARS = 1 << 16
 _GRACE_S = 5.0
-_MATH_VERIFY_S = None if sys.platform == "win32" else 5
-"""On Windows, math-verify's own timeout makes it find every answer wrong. The parent's timeout still holds there."""
 _RUNNER = asyncio.Runner()
 """One loop for all calls, since a client's connections belong to the loop that opened them."""
 _function = cache(get_function)
@@ -98,26 +93,6 @@ def _as_reward(result: Any) -> float:
     if not (_is_number(result) and abs(float(result)) <= _MAX_REWARD):
         raise FunctionRefused(f"returned {repr(result)[:80]}, where a finite number is needed")
     return float(result)
-
-
-def same_math(gold: str, answer: str) -> bool:
-    """Both are LaTeX. What does not parse is compared as text, and what takes too long is unequal."""
-    from math_verify import parse, verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of each timeout.
-    parsed = [
-        parse(f"$${latex}$$", [_extraction_config(latex)], parsing_timeout=_MATH_VERIFY_S) for latex in (gold, answer)
-    ]
-    return bool(verify(*parsed, timeout_seconds=_MATH_VERIFY_S))
-
-
-def _extraction_config(latex: str) -> Any:
-    """math-verify would drop the last variable of 3 + 2t or 2ab as a unit. The m of "2 m" stays one."""
-    from math_verify import LatexExtractionConfig
-
-    ends_in_variable = re.search(r"(?<![a-zA-Z])(?<![0-9}] )(?:[a-z]|ab|bc)s?$", latex)
-    usual = LatexExtractionConfig().normalization_config
-    return LatexExtractionConfig(normalization_config=dataclasses.replace(usual, units=not ends_in_variable))
 
 
 def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:

@@ -13,11 +13,10 @@ from atoll.reinforcement.functions import CallFailed, FunctionPool, gather_all
 from atoll.reinforcement.prompts import DataRow, RlPrompt
 from atoll.reinforcement.rollouts import Rollout, RolloutGroup
 from atoll.scoring.final_answers import FinalAnswer, as_latex, final_answer, final_text, gold_answer
+from atoll.scoring.same_math import MATH_TIMEOUT_S
 
 _ANSWER_COLUMNS = ("answer", "solution", "target", "output", "response", "completion")
 _BUILT_IN = ("exact", "numeric")
-_MATH_TIMEOUT_S = 60.0
-"""math-verify gives up by itself long before. This allows for importing it on a busy machine."""
 
 TrainerState = dict[str, Any]
 """The fields of the `trainer_state` that a function in TRL's signature gets."""
@@ -91,7 +90,7 @@ class Reward:
         if found is None or found == gold or (isinstance(found, Fraction) and isinstance(gold, Fraction)):
             return found == gold
         # math-verify times out by a signal, so it needs a main thread, and sympy can take without bound.
-        return await self._functions.call("same_math", as_latex(gold), as_latex(found), timeout_s=_MATH_TIMEOUT_S)
+        return await self._functions.call("same_math", as_latex(gold), as_latex(found), timeout_s=MATH_TIMEOUT_S)
 
 
 class WeightedRewards:

@@ -125,13 +125,20 @@ class ServingReplica:
     """Rank 0 of a replica: its part of the model, any draft model, and the settings of its engines."""
 
     def __init__(
-        self, config: EngineConfig, model_info: ModelInfo, position: ReplicaPosition, has_remote_ranks: bool, say: Say
+        self,
+        config: EngineConfig,
+        model_info: ModelInfo,
+        position: ReplicaPosition,
+        has_remote_ranks: bool,
+        say: Say,
+        backend: Backend | None = None,
     ) -> None:
+        """With a `backend`, the process's threads and allocator stay as its owner has set them."""
         self._config = config
         self._model_info = model_info
         self._position = position
         self._say = say
-        self._backend = set_up_backend(config, position, say)
+        self._backend = backend or set_up_backend(config, position, say)
         self.device = self._backend.device
         self.dtype_name: Any = str(self._backend.weight_dtype).removeprefix("torch.")
         self.batch_tokens = config.batch_tokens or self._backend.default_batch_tokens

@@ -13,25 +13,30 @@ from atoll.config.train import EvalConfig
 from atoll.core.device import pick_device, pick_dtype, use_threads
 from atoll.core.errors import Float16Overflow
 from atoll.core.progress import ProgressDisplay
+from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.kernels.select import select_training_backend
 from atoll.models.loading import source
 from atoll.training.frozen_model import load_frozen
-from atoll.training.job import open_inputs, require_data
+from atoll.training.job import JobInputs, open_inputs, require_data
 from atoll.training.objectives.sft import CrossEntropy
 from atoll.training.source import evaluation_batches
+
+
+def read_data(config: EvalConfig) -> tuple[JobInputs, Corpus]:
+    require_data(config, BUILTIN_EVAL)
+    inputs = open_inputs(config).for_evaluation()
+    source.require_weights(inputs.folder)
+    if config.data and not config.seq_len:
+        inputs = inputs.with_whole_chats(config.data)
+    return inputs, inputs.read(config.data or BUILTIN_EVAL)
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     combinations.check(combinations.QUANTIZATION, config)
     use_threads(config.threads)
-    require_data(config, BUILTIN_EVAL)
     device = pick_device(config.device)
-    inputs = open_inputs(config).for_evaluation()
-    source.require_weights(inputs.folder)
-    if config.data and not config.seq_len:
-        inputs = inputs.with_whole_chats(config.data)
-    corpus = inputs.read(config.data or BUILTIN_EVAL)
+    inputs, corpus = read_data(config)
     with closing(ProgressDisplay()) as display:
         # Not calibrated on --data, which would flatter its loss.
         folder = quantized_folder(inputs.folder, config, display.say, None, device, config.memory_bytes)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,6 +10,9 @@ import torch
 from atoll.core.seeds import derive
 from atoll.data.order import split_by_cost
 from atoll.net.collectives.link import Link
+from atoll.scoring.stored import format_metric, write_completions
+from atoll.training.artifacts.sweep_results import final_score
+from atoll.training.held_out_metrics import MetricResult
 from atoll.training.job import Job
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import LogLine, read_lines
@@ -22,7 +25,7 @@ def has_held_out_samples(job: Job) -> bool:
 
 
 def evaluate(
-    state: TrainState, link: Link, step: int, pulse: Callable[[bool], None], check: Callable[[], None]
+    state: TrainState, link: Link, step: int, pulse: Callable[[bool], None], check: Callable[[], None], is_final: bool
 ) -> None:
     """All islands call it together. In a sweep, `eval_loss` is the best run's.
 
@@ -55,8 +58,31 @@ def evaluate(
         line["eval_set"] = f"{derive(corpus.fingerprint, str(samples)) % 16**8:08x}"
     if job.config.sweep:
         line["eval_losses"] = losses
+    if link.size > 1 and state.in_flight.policy.shared is not None and step > 0 and not is_final:
+        line["own_weights"] = True  # Between two averages, the islands' weights differ.
+    message = f"Held-out {job.measure} at step {step}: {best:.4f}"
+    if state.metric_evaluator:
+
+        def heartbeat() -> None:
+            pulse(True)  # Loading an engine may take far longer than a step.
+            check()
+
+        results = state.metric_evaluator.evaluate(learner, link, step, heartbeat)
+        line |= _record_metrics(state, step, dict(zip(job.variants, results, strict=True)), losses)
+        line["seconds"] = time.perf_counter() - start
+        message += "".join(f"  {name} {format_metric(value)}" for name, value in line["eval_metrics"].items())
     state.logger.metrics(line)
-    state.logger.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
+    state.logger.display.say(message)
+
+
+def _record_metrics(
+    state: TrainState, step: int, results: Mapping[str, MetricResult], losses: Mapping[str, float | None]
+) -> LogLine:
+    """Stores the best run's completions, and gives its fields for the log."""
+    by_run = {name: result.log_fields for name, result in results.items()}
+    best = min(by_run, key=lambda name: final_score([{"step": 1, "eval_loss": losses[name], **by_run[name]}]))
+    write_completions(state.folder.path, step, results[best].completions)
+    return by_run[best] | {"metrics_by_run": by_run} if state.job.config.sweep else by_run[best]
 
 
 def has_baseline(metrics: Path) -> bool:

@@ -14,6 +14,7 @@ from atoll.sync.exchange import Exchange
 from atoll.sync.presets import SyncSettings
 from atoll.sync.reports import FleetRequest
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
+from atoll.training.early_stopping import is_out_of_patience
 from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.reconcile import Reconciled
 from atoll.training.elastic.state_sender import StateSender
@@ -121,7 +122,8 @@ class TrainingLoop:
             self._between_steps()
 
     def _begin(self) -> None:
-        is_best = self._evaluate_if_due()
+        is_best = self._evaluate_if_due() or self._checkpoints.lacks_best(self.step)
+        self._check_patience()
         with self._throughput.paused():
             self._exchange.start(self._start)
         if is_best:
@@ -129,7 +131,8 @@ class TrainingLoop:
             self._checkpoints.save(self._step_s, upload=False, is_best=True)
         if not self._telemetry.clock:
             self._telemetry.step_timer.restart()
-        self._logger.event("started", f"Starting at step {self.step + 1} of {self._job.steps}.")
+        if not self._ends_early:
+            self._logger.event("started", f"Starting at step {self.step + 1} of {self._job.steps}.")
 
     def _between_steps(self) -> None:
         config = self._job.config
@@ -137,6 +140,8 @@ class TrainingLoop:
         is_best = self._evaluate_if_due()
         if self._link.size == 1:  # With nobody to tell, the evaluation's callback too takes effect at once.
             self._ends_early = self._is_asked_to_finish()
+        if self._logger.has_evaluated(self.step):
+            self._check_patience()
         if self._job.is_due(self.step, config.snapshot_every):
             self._back_up_with_parity()
         self._parity.fold()
@@ -149,6 +154,13 @@ class TrainingLoop:
         """The runs of a sweep end with equally many steps."""
         is_asked = FleetRequest.FINISH in self._requests or (self._link.size == 1 and self._stop.wants_finish)
         return is_asked and self.step % len(self._job.runs) == 0
+
+    def _check_patience(self) -> None:
+        config = self._job.config
+        if not self._is_at_end and is_out_of_patience(config, self._state.folder):
+            self._ends_early = True
+            message = f"Stopping early: the last {config.patience} of the evaluations brought no gain."
+            self._logger.event("stopping", message, step=self.step)
 
     def _end(self) -> None:
         self._catch_up()
@@ -243,7 +255,7 @@ class TrainingLoop:
         self._exchange.receive_reports()
         self._take_reports()
         with self._throughput.paused():
-            evaluate(self._state, self._link, self.step, self._fleet.pulse, self._stop.check_overdue)
+            evaluate(self._state, self._link, self.step, self._fleet.pulse, self._stop.check_overdue, self._is_at_end)
 
     def _log_sync(self, settings: SyncSettings, reason: str) -> None:
         self._logger.event("sync", f"Exchanging {settings}: {reason}.", step=self.step, choice=asdict(settings))

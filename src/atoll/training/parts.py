@@ -16,6 +16,7 @@ from atoll.sync.rounds.scheduler import RoundTask, TaskResult
 from atoll.training.elastic.replay import Replay
 from atoll.training.executors.base import Executor, ForwardExecutor
 from atoll.training.executors.offloaded import OffloadedExecutor
+from atoll.training.held_out_metrics import MakeGenerator
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.memory.planner import OffloadPlan
@@ -56,6 +57,8 @@ class TrainingParts:
     optimizer: Callable[[Job, Executor], ScheduledOptimizer] = ScheduledOptimizer
     local_trainer: Callable[[Learner], LocalTrainer] | None = None
     replay: Callable[[TrainState], Replay] = Replay
+    generator: MakeGenerator | None = None
+    """Makes the completions that `--metric` scores."""
 
 
 def training_parts(config: TrainConfig) -> TrainingParts:

@@ -40,18 +40,20 @@ from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.executors.sharded.rank_info import launched_rank
 from atoll.training.executors.sharded.rank_zero import run_as_rank_zero
 from atoll.training.executors.sharded.world import World
+from atoll.training.held_out_metrics import MetricEvaluator
 from atoll.training.launch.launcher import Launcher
+from atoll.training.parts import training_parts
 from atoll.training.result import TrainResult, trained_folder
-from atoll.training.sample import generate_sample
+from atoll.training.sample import generate_first_sample, generate_sample
 from atoll.training.state import TrainState
 from atoll.training.summary import summarize
+from atoll.training.summary_metrics import store_summary
 from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.monitor import HealthMonitor
 from atoll.training.telemetry.recorder import TimingRecorder
 from atoll.training.telemetry.step_timer import StepTimer
 from atoll.training.telemetry.telemetry import Telemetry
-from atoll.training.telemetry.throughput import Totals
 from atoll.training.telemetry.trackers import require_trackers
 
 
@@ -109,11 +111,12 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         job = bootstrap.job
         folder = bootstrap.folder
         exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
-        totals = Totals(**exported.metadata["totals"])
         logger.event("exported", f"Wrote {trained_folder(folder.path)}.")
-    result = summarize(job, folder, exported.step, totals, logger)
-    if config.sample:
-        result = replace(result, sample=generate_sample(job, folder, device))
+        result = summarize(job, folder, exported, logger)
+        if config.sample:
+            result = replace(result, first_sample=generate_first_sample(job, folder, device))
+            result = replace(result, sample=generate_sample(job, folder, device))
+        store_summary(result, job, folder)
     url = ship(folder, exported.step, config.trust_remote_code, repo, logger.display.say)
     return replace(result, hub_url=url)
 
@@ -151,6 +154,7 @@ def _train(
     task: TrainingTask,
     uploader: Uploader | None,
 ) -> None:
+    compute_device = device
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
     config = bootstrap.job.config
     min_islands = 1 if launcher.restarted else bootstrap.min_islands
@@ -168,6 +172,9 @@ def _train(
         # Where QLoRA spends time to save memory, freed memory must not pile up beyond the estimate either.
         limit_bytes = sizing.ceiling_bytes or (sizing.memory_bytes if sizing.kept_tokens else None)
         after_leaving.enter_context(enforce_memory_limit(limit_bytes, partial(_warn_of_peak, config, logger)))
+        make_generator = training_parts(config).generator
+        if make_generator:
+            state.metric_evaluator = MetricEvaluator(bootstrap.job, compute_device, make_generator, logger)
         state.on_recording = recorder.inherit
         state.on_drift = recorder.note_drift
         step_timer = StepTimer(state.learner)

@@ -20,6 +20,8 @@ from atoll.sync.in_flight import InFlightMessages
 from atoll.training.artifacts.checkpoint_metadata import LocalProgress, read_metadata
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.early_stopping import is_out_of_patience
+from atoll.training.held_out_metrics import MetricEvaluator
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.memory.sizing import Sizing
@@ -67,6 +69,7 @@ class TrainState:
         self.measured: SyncMeasurements | None = None
         self.own_link: LinkSpeed | None = None
         """The speed of the link to the island that this one has just caught up with."""
+        self.metric_evaluator: MetricEvaluator | None = None
         self.fences: list[Callable[[], None]] = []
         self.on_gradient: Callable[[Tensor], None] = lambda _: None
         self.on_progress: Callable[[], None] = lambda: None
@@ -80,8 +83,8 @@ class TrainState:
         return self.finished_at == self.job.steps
 
     def reopen(self) -> None:
-        """Let a run that has ended early go on."""
-        if self.step < self.job.steps:
+        """Let a run that has ended early go on, unless `--patience` would end it again."""
+        if self.step < self.job.steps and not is_out_of_patience(self.job.config, self.folder):
             self.finished_at = None
 
     @property

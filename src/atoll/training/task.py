@@ -10,6 +10,7 @@ from atoll.config.options import check_utf8
 from atoll.config.train import TrainConfig
 from atoll.data.corpus import Corpus
 from atoll.net.membership.fleet import Fleet
+from atoll.scoring.metrics import check_prompts, open_own_metrics
 from atoll.training.build import build_learner
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job, open_inputs
@@ -32,6 +33,7 @@ class TrainingTask:
     def prepare(self, config: TrainConfig) -> Job:
         job = prepare_job_in_memory(config)
         check_utf8(vars(job.options))  # Its paths now include the working folder.
+        check_prompts(open_own_metrics(config.metric or ()), job.eval_prompts.prompts)
         return job
 
     def reopen(self, config: TrainConfig, model_folder: Path, model_id: str, corpus_folders: Sequence[Path]) -> Job:

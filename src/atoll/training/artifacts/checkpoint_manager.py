@@ -98,6 +98,13 @@ class CheckpointManager:
         scores = self._scores()
         return best_of(scores, scores) == step
 
+    def lacks_best(self, step: int) -> bool:
+        """Whether this step is the best, and a fault has come between its evaluation and its checkpoint."""
+        if not self.is_best(step):
+            return False
+        self.wait()
+        return step not in self.folder.steps()
+
     def save(self, step_s: float, upload: bool = True, is_best: bool = False) -> None:
         """Saves in the background. `step_s` is about how long it is until the next commit.
 

@@ -1,4 +1,4 @@
-"""Exports the last checkpoint of a run into its folder, as folders that stock transformers and peft load."""
+"""Exports a checkpoint of a run into its folder, as folders that stock transformers and peft load."""
 
 import shutil
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from atoll.checkpoint.base import Snapshot
-from atoll.checkpoint.folder import FolderStore
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig, as_toml
 from atoll.core.errors import UserError
@@ -22,6 +21,7 @@ from atoll.training.artifacts.base_weights import OpenBaseWeights, assemble_base
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.sweep_results import best_run, lines_of_run, snapshot_of_run
 from atoll.training.artifacts.weight_export import write_model
+from atoll.training.early_stopping import checkpoint_to_export
 from atoll.training.telemetry.logger import encode_line, read_lines
 
 _QLORA_MODEL_DTYPE = torch.bfloat16
@@ -38,12 +38,12 @@ def export_final(
     open_weights: OpenBaseWeights | None = None,
     say: Callable[[str], None] | None = None,
 ) -> Snapshot:
-    """Exports the last checkpoint into the run's folder.
+    """Exports the last checkpoint, or under `--patience` the best, into the run's folder.
 
     The best run of a sweep is its model. Each of its runs also gets a folder, which with LoRA holds no merged model.
     """
     say = say or ProgressDisplay().say
-    snapshot = FolderStore(folder.checkpoints, 1, say).latest()
+    snapshot = checkpoint_to_export(config, folder, say)
     assert snapshot is not None
     runs = variants(config)
     names = list(runs)

@@ -52,6 +52,10 @@ class RunDirectory:
         self.checkpoints = self.path / "checkpoints"
         self.base = self.path / "base"
 
+    def of_local_island(self, index: int) -> "RunDirectory":
+        """The folder of one of the further islands that `--islands` starts."""
+        return RunDirectory(self.path / "islands" / str(index))
+
     @property
     def has_begun(self) -> bool:
         """A run that never took a step has nothing to lose."""

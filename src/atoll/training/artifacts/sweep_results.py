@@ -19,7 +19,8 @@ def lines_of_run(name: str, names: Sequence[str], lines: Iterable[LogLine]) -> l
     for line in lines:
         step = -(-line["step"] // len(names))
         if "eval_losses" in line:
-            own.append({"step": step, "eval_loss": line["eval_losses"].get(name)})
+            of_metrics = line.get("metrics_by_run", {}).get(name, {})
+            own.append({"step": step, "eval_loss": line["eval_losses"].get(name), **of_metrics})
         elif "tokens" in line:
             if line.get("run") == name:
                 tokens += line["tokens"] - sweep_tokens
@@ -37,7 +38,14 @@ def final_loss(lines: Sequence[LogLine]) -> float:
 
 
 def best_run(names: Sequence[str], lines: Sequence[LogLine]) -> str:
-    return min(names, key=lambda name: final_loss(lines_of_run(name, names, lines)))
+    return min(names, key=lambda name: final_score(lines_of_run(name, names, lines)))
+
+
+def final_score(lines: Sequence[LogLine]) -> tuple[float, float]:
+    """Lower is better. The first `--metric` of the last evaluation decides, and then the loss."""
+    last = next((line for line in reversed(lines) if "eval_loss" in line), {})
+    value = next(iter(last.get("eval_metrics", {}).values()), None)
+    return math.inf if value is None else -value, final_loss(lines)
 
 
 def snapshot_of_run(index: int, snapshot: Snapshot) -> Snapshot:

@@ -8,15 +8,19 @@ from typing import Any
 
 import msgspec
 
+from atoll.config.metrics import without_code
 from atoll.core.errors import UserError
 from atoll.core.files import write_text
 from atoll.core.owned_files import read_record
 from atoll.models.loading import source
 from atoll.net.membership.connections import PeerConnections
+from atoll.scoring.prompts import store_prompts
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import FLEET_OPTIONS, SITE_OPTIONS, Job
 
 FORMAT = 1
+PROMPTS_FILE = "data/eval/prompts.json"
+"""Where a joiner keeps the prompts of `--metric`."""
 
 
 class JoinConfig(msgspec.Struct):
@@ -36,6 +40,7 @@ class JoinConfig(msgspec.Struct):
     def of(cls, job: Job) -> "JoinConfig":
         config = job.config
         shared = {option: getattr(config, option) for option in FLEET_OPTIONS}
+        shared["metric"] = config.metric and without_code(config.metric)
         if job.is_federated:
             shared = {option: value for option, value in shared.items() if option not in SITE_OPTIONS}
         random = not source.weight_files(job.inputs.folder)
@@ -101,6 +106,8 @@ class Bootstrap:
             for name, corpus in (("train", job.corpus), ("eval", job.eval_corpus)):
                 if corpus:
                     files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()}
+            if job.config.metric:
+                files[PROMPTS_FILE] = store_prompts(job.eval_prompts.without_rows())
         return files
 
     def write_record(self, addresses: list[str]) -> None:
@@ -119,6 +126,7 @@ class Bootstrap:
             "config": dataclasses.asdict(job.config),
             "model": str(job.inputs.folder),
             "corpora": [str(corpus.folder) for corpus in corpora if corpus],
+            "prompts": str(store_prompts(job.eval_prompts)) if job.config.metric else None,
             "fingerprint": job.corpus.fingerprint,
             "join_config": msgspec.to_builtins(self.join_config),
             "name": self.name,

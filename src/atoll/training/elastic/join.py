@@ -16,6 +16,7 @@ from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import Contact, Unreachable, default_name, listen_near
 from atoll.net.messages import JoinQuery, check_island_name
 from atoll.net.transport.token import given_token, keep_for_port, kept_token
+from atoll.scoring.prompts import load_prompts
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.elastic.create_run import describe_data
@@ -121,7 +122,7 @@ def join_local_island(
     keep_for_port(token, port)
     connections = PeerConnections(listener, addresses.join(host, port), token, logger.event)
     stack.callback(connections.close)
-    folder = RunDirectory(first_folder.path / "islands" / str(index))
+    folder = first_folder.of_local_island(index)
     stack.enter_context(folder.claim(join_config.identity))
     logger.open(folder, [])
     corpus_folders = [Path(path) for path in description["corpora"]]
@@ -131,6 +132,8 @@ def join_local_island(
     job = dataclasses.replace(
         job, index=index, federation=join_config.identity["data"], recorded_identity=join_config.identity
     )
+    if description["prompts"]:
+        job = dataclasses.replace(job, eval_prompts=load_prompts(Path(description["prompts"])))
     name = f"island-{index}" if description["name"] == "island-0" else f"{description['name']}-{index}"
     return Bootstrap(
         job=job,

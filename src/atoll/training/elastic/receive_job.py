@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from atoll.config.metrics import metric_name, without_code
 from atoll.config.options import flag, make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import ProtocolError, UserError
@@ -23,15 +24,18 @@ from atoll.models.loading.save import save_random_model
 from atoll.net.membership.contact import Contact
 from atoll.net.messages import FileOffer
 from atoll.quantization import weights_file
+from atoll.scoring.metrics import check_prompts, open_metrics
+from atoll.scoring.prompts import load_prompts
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.run_start import RunStart
-from atoll.training.elastic.bootstrap import JoinConfig
+from atoll.training.elastic.bootstrap import PROMPTS_FILE, JoinConfig
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
+from atoll.training.job.metric_prompts import with_metric_prompts
 from atoll.training.sync_options import wanted_sync
 from atoll.training.telemetry.logger import RunLogger
 
 _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
-_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns", "chat_template")
+_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns", "chat_template", "metric")
 
 
 def read_join_config(offer: FileOffer) -> JoinConfig:
@@ -53,6 +57,7 @@ def fleet_config(own_config: TrainConfig, join_config: JoinConfig) -> TrainConfi
             raise UserError("--chat-template here is not the run's. A joiner needs only --join.")
     dtype = join_config.dtype if own_config.dtype == "auto" else own_config.dtype
     config = make(TrainConfig, dataclasses.asdict(own_config) | join_config.config | {"dtype": dtype})
+    config = dataclasses.replace(config, metric=_own_metrics(own_config, config))
     defaults = TrainConfig()
     for option in FLEET_OPTIONS:
         ours = getattr(own_config, option)
@@ -63,6 +68,15 @@ def fleet_config(own_config: TrainConfig, join_config: JoinConfig) -> TrainConfi
         raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
     wanted_sync(config)  # Options that cannot work are refused before anything is fetched.
     return config
+
+
+def _own_metrics(own_config: TrainConfig, config: TrainConfig) -> tuple[str, ...] | None:
+    """Of a function that a peer names, only the name is kept. A federated site may bring its own, for its own rows."""
+    theirs = config.metric and without_code(config.metric)
+    if own_config.metric and without_code(own_config.metric) != theirs:
+        names = ",".join(map(metric_name, theirs or ())) or "not given"
+        raise UserError(f"--metric is {','.join(own_config.metric)} here, but {names} in the run. Leave it out.")
+    return own_config.metric if own_config.metric and config.is_federated else theirs
 
 
 def check_model(own_config: TrainConfig, join_config: JoinConfig) -> Path | None:
@@ -191,9 +205,13 @@ def job_from_folder(own_config: TrainConfig, config: TrainConfig, join_config: J
     if config.is_federated:
         job = read_job(config, inputs, join_config.identity["model"], own_config.data, own_config.eval_data)
         job = dataclasses.replace(job, federation=join_config.identity["data"])
+        job = with_metric_prompts(job, own_config.data, own_config.eval_data)
+        check_prompts(open_metrics(config.metric or ()), job.eval_prompts.prompts)
     else:
         eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
         job = Job(config, inputs, join_config.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+        if config.metric:
+            job = dataclasses.replace(job, eval_prompts=load_prompts(folder.path / PROMPTS_FILE))
     return _with_the_runs_quantized_weights(job, folder) if own_config.trust_remote_code else job
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from atoll.config.layout import Degrees
+from atoll.config.metrics import without_code
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core import memory_model
@@ -18,6 +19,8 @@ from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import SampleOrder
 from atoll.models.adapters.starting_folder import weights_id
 from atoll.models.loading import source
+from atoll.scoring.metrics import default_max_tokens, open_metrics
+from atoll.scoring.prompts import EvalPrompts
 from atoll.training.adapter_options import adapter_notes
 from atoll.training.job.identity import fleet_key, run_identity
 from atoll.training.job.inputs import JobInputs
@@ -46,6 +49,8 @@ class Job:
     """At a site that has joined, the name that the first site's data gave the run."""
     recorded_identity: dict[str, Any] | None = field(default=None, kw_only=True)
     """That of the run which this job continues. If its tokens have been corrected since, it still names the first."""
+    eval_prompts: EvalPrompts = field(default_factory=EvalPrompts, kw_only=True)
+    """Those that `--metric` has completed."""
 
     @cached_property
     def variants(self) -> dict[str, "Job"]:
@@ -148,15 +153,26 @@ class Job:
         return self.order.rows(run_step)
 
     @property
-    def held_out(self) -> tuple[Corpus, Sequence[int]]:
-        """The corpus that holds the validation samples, and their indices. There may be none."""
-        split = self._sampled_split
-        rows: Sequence[int] = split.held_out.tolist() if split else range(self.num_rows, len(self.corpus))
+    def validation_samples(self) -> tuple[Corpus, Sequence[int]]:
+        """The corpus that holds them, and their indices. There may be none."""
         if self.eval_corpus:
-            rows = range(len(self.eval_corpus))
+            return self.eval_corpus, range(len(self.eval_corpus))
+        split = self._sampled_split
+        return self.corpus, split.held_out.tolist() if split else range(self.num_rows, len(self.corpus))
+
+    @property
+    def held_out(self) -> tuple[Corpus, Sequence[int]]:
+        """The validation samples that `--eval-rows` chooses."""
+        corpus, rows = self.validation_samples
         count = self.config.eval_rows or len(rows)
         spaced = rows if count >= len(rows) else [rows[index * len(rows) // count] for index in range(count)]
-        return self.eval_corpus or self.corpus, spaced
+        return corpus, spaced
+
+    @property
+    def max_new_tokens(self) -> int:
+        """In a completion that `--metric` scores."""
+        metrics = open_metrics(without_code(self.config.metric or ()))
+        return self.config.metric_tokens or default_max_tokens(metrics, self.eval_prompts.prompts)
 
     @property
     def eval_batch(self) -> int:
@@ -222,6 +238,7 @@ class Job:
             notes.append(f"{num_held_out:,} samples are held out, so that samples with one prompt stay together.")
         if self.num_rows < self.config.batch:
             notes.append(f"There are fewer samples than --batch, so each step takes all {self.num_rows}.")
+        notes += self.eval_prompts.notes
         notes += adapter_notes(self.config, self.inputs.folder, self.inputs.tokenizer)
         if self.config.ladder:
             notes.append(

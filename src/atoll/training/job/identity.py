@@ -7,6 +7,7 @@ enters only where it differs from its default.
 from pathlib import Path
 from typing import Any
 
+from atoll.config.metrics import without_code
 from atoll.config.options import listed, size_bytes
 from atoll.config.sweep import variants
 from atoll.config.train import RECIPE_OPTIONS, TrainConfig
@@ -62,4 +63,8 @@ def fleet_key(config: TrainConfig, identity: dict[str, Any], steps: int, eval_to
         values.append(config.balance)
     if config.optimizer == "zo":
         values.append(config.zo_parallel)
+    if config.metric:
+        values.append((without_code(config.metric), config.metric_tokens))
+    if config.patience:
+        values.append(("patience", config.patience))
     return f"{derive(str(values)):x}"

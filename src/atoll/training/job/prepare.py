@@ -9,6 +9,7 @@ from atoll.chat.template import prints_date
 from atoll.config.options import listed
 from atoll.config.sweep import checked_variants
 from atoll.config.train import TrainConfig
+from atoll.core import user_functions
 from atoll.core.errors import UserError
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL
 from atoll.data.sources import local_path, split_columns
@@ -27,9 +28,12 @@ from atoll.training.job.inputs import (
     open_training_inputs,
     with_objective_from_columns,
 )
+from atoll.training.job.metric_prompts import with_metric_prompts
 
 _ZO_LR_TIMES_PARAMETERS = 4000
 """A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
+_EVALUATIONS_UNDER_PATIENCE = 10
+_MAX_STEPS_BETWEEN_EVALUATIONS = 500
 
 
 def prepare_job(
@@ -54,8 +58,10 @@ def prepare_job(
     job = read_job(resolved, inputs, weights_hash, config.data, eval_data)
     is_chat = job.corpus.stats.format != "text"
     resolved = with_tokens_to_train(job.config, inputs.folder, inputs.model_config, inputs.tokenizer, is_chat)
-    job = dataclasses.replace(job, config=resolved)
-    return _counted_in_rounds(job) if job.is_federated and not config.steps else job
+    job = with_metric_prompts(dataclasses.replace(job, config=resolved), config.data, eval_data)
+    if job.is_federated and not config.steps:
+        job = _counted_in_rounds(job)
+    return _evaluating_often(job) if config.patience and not config.eval_every else job
 
 
 def with_lora_if_quantized(config: TrainConfig) -> TrainConfig:
@@ -85,7 +91,7 @@ def _check_quantized_base(config: TrainConfig, folder: Path) -> None:
 def _eval_data(config: TrainConfig) -> str | tuple[str, ...] | None:
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
     may_evaluate = eval_data or config.holdout or config.is_federated
-    if not may_evaluate and (config.eval_every or config.eval_rows):
+    if not may_evaluate and (config.eval_every or config.eval_rows or config.metric or config.patience):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
     return eval_data
 
@@ -109,6 +115,7 @@ def _with_defaults(
         data=_absolute_sources(config.data or BUILTIN),
         eval_data=eval_data and _absolute_sources(eval_data),
         calibrate=config.calibrate and _absolute_sources(config.calibrate),
+        metric=config.metric and tuple(map(user_functions.absolute, config.metric)),
         holdout_split=(config.holdout_split or "sample") if config.holdout or config.is_federated else None,
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),
@@ -139,6 +146,12 @@ def _counted_in_rounds(job: Job) -> Job:
     assert settings
     rounds = math.ceil(job.steps / settings.every)
     return dataclasses.replace(job, config=dataclasses.replace(job.config, steps=rounds, epochs=None))
+
+
+def _evaluating_often(job: Job) -> Job:
+    """`--patience` counts evaluations."""
+    every = min(max(job.steps // _EVALUATIONS_UNDER_PATIENCE, 1), _MAX_STEPS_BETWEEN_EVALUATIONS)
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, eval_every=every))
 
 
 def read_job(

@@ -31,6 +31,7 @@ from atoll.parallel.offload.units import OffloadUnits
 from atoll.training.adapter_options import adapters, unmerged_adapter
 from atoll.training.executors.sharded.options import max_replicated_experts, shard_fractions
 from atoll.training.job import Job, JobInputs
+from atoll.training.memory.generation import generation_bytes
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget, Sizing, plan_sizes
 from atoll.training.memory.sync_copies import accelerator_codec_bytes, num_sync_copies
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
@@ -135,7 +136,7 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     if is_zeroth_order and not meta_model:
         raise UserError(f"This model cannot take --optimizer zo: {obstacle}.")
 
-    budget = memory_budget(config, device, _unreserved(job, device, free_bytes))
+    budget = _beside_generation(job, memory_budget(config, device, _unreserved(job, device, free_bytes)))
     resident_bytes = math.inf
     if config.memory and not is_zeroth_order:
         model = meta_model.model if meta_model else empty
@@ -159,7 +160,7 @@ def fit_shards(
     if config.memory and device.type == "cpu":
         footprint = _meta_model_of(job, device, config.dropout).footprint
         smallest = min([memory_budget(config, device), *other_budgets], key=lambda budget: budget.host)
-        size = partial(size, footprint=footprint, budget=smallest)
+        size = partial(size, footprint=footprint, budget=_beside_generation(job, smallest))
     sizing = size()
     if not sizing.fits:
         sizing = size(moments_on_disk=True)
@@ -298,6 +299,13 @@ def _too_little_memory(config: EvalConfig, needed_bytes: float, reason: str) -> 
 def _unreserved(job: Job, device: torch.device, free_bytes: int) -> int:
     """Training keeps at least half. Whatever the rest is reserved for says so itself if it does not fit."""
     return max(free_bytes - job.reserved_bytes(device), free_bytes // 2)
+
+
+def _beside_generation(job: Job, budget: MemoryBudget) -> MemoryBudget:
+    """The budget without what `--metric` needs under `--memory`, which then counts as the process's own."""
+    reserved = generation_bytes(job)
+    on_host = budget.host - reserved
+    return MemoryBudget(budget.runtime + reserved, on_host, on_host if budget.device == budget.host else budget.device)
 
 
 def _longest_sample(job: Job) -> int:

@@ -44,6 +44,7 @@ def _scalars(values: dict[str, Any]) -> dict[str, Any]:
         if key not in ("step", "time"):
             scalars[key + suffix if key in _PER_RUN_METRICS else key] = value
     scalars |= {f"eval_loss/{name}": loss for name, loss in values.get("eval_losses", {}).items()}
+    scalars |= {f"eval_metrics/{name}": value for name, value in values.get("eval_metrics", {}).items()}
     return {key: value for key, value in scalars.items() if isinstance(value, int | float)}
 
 

@@ -1,0 +1,1 @@
+"""Greedy completions for `--metric`, from the inference engine: in `eval`, and beside a trainer."""
