@@ -15,7 +15,6 @@ from atoll.kernels.base import Backend, LogitSettings, LogitsGradient, PartialSo
 from atoll.kernels.reference.softmax import scale_and_cap
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
-from atoll.models.logits_loss import LogitsObjective, chunked_logits_loss
 from atoll.models.token_loss import ChunkBackward, TokenLoss
 
 
@@ -66,9 +65,6 @@ class Head:
 
         The head's own gradient is added to its `.grad`. With no `factor` there are no gradients.
         """
-        max_tokens = chunk_tokens(len(self.weight), hidden.device)
-        if isinstance(token_loss.objective, LogitsObjective):
-            return chunked_logits_loss(self, hidden, targets, token_loss, factor, max_tokens)
         weight = working_weights([self.weight]).to(self.backend.dtype)
         settings = self.logit_settings(token_loss.objective.temperature)
 
@@ -82,6 +78,7 @@ class Head:
 
             return logprobs, backward
 
+        max_tokens = chunk_tokens(len(weight), hidden.device)
         return token_loss.over_chunks(hidden, max_tokens, forward, factor, self.is_trained)
 
     def partial_softmax(

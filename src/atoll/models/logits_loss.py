@@ -6,7 +6,7 @@ loss is computed from the summaries of all slices. So only summaries pass betwee
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,8 @@ from torch import Tensor
 from atoll.core.memory_model import summarized_logits
 from atoll.kernels.base import Backend
 from atoll.models.flat_params import working_weights
+from atoll.models.head import Head, chunk_tokens
 from atoll.models.token_loss import Extras, TokenLoss, TokenObjective, TokenTotals, even_chunks
-
-if TYPE_CHECKING:
-    from atoll.models.head import Head
 
 PendingLoss = Callable[[float | None], tuple[Tensor, Tensor]]
 """Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
@@ -63,14 +61,14 @@ class LogitsLoss:
         self._d_summaries: Tensor | None = None
 
     @torch.no_grad()
-    def logits(self, head: "Head", weight: Tensor | None = None) -> SliceLogits:
+    def logits(self, head: Head, weight: Tensor | None = None) -> SliceLogits:
         """`weight` is the head's own, if the caller has it in the compute type already."""
         tokens = range(head.first_token, head.first_token + len(head.weight))
         extras = self._objective.slice_extras(self._extras, tokens, head.backend)
         return SliceLogits(head.matmul(self._hidden, weight), extras)
 
     @torch.no_grad()
-    def summarize(self, head: "Head", logits: SliceLogits) -> Tensor:
+    def summarize(self, head: Head, logits: SliceLogits) -> Tensor:
         blocks = _blocks(logits.products)
         return torch.cat([self._summary(head, logits.products[rows].float(), rows, logits.extras) for rows in blocks])
 
@@ -83,7 +81,7 @@ class LogitsLoss:
         return total.detach()
 
     @torch.no_grad()
-    def backward(self, head: "Head", index: int, logits: SliceLogits, weight: Tensor) -> Tensor:
+    def backward(self, head: Head, index: int, logits: SliceLogits, weight: Tensor) -> Tensor:
         """The term that slice `index` adds to the hidden states' gradient. It overwrites `logits`."""
         assert self._d_summaries is not None
         products = logits.products
@@ -95,7 +93,7 @@ class LogitsLoss:
             products[rows] = gradient
         return head.matmul_backward(self._hidden, products.to(head.backend.dtype), None, weight)
 
-    def _summary(self, head: "Head", products: Tensor, rows: slice, extras: Extras) -> Tensor:
+    def _summary(self, head: Head, products: Tensor, rows: slice, extras: Extras) -> Tensor:
         logits = scaled_and_capped(products, head.scale, head.softcap)
         own_extras = {name: values[rows] for name, values in extras.items()}
         return self._objective.summarize(logits, head.first_token, self._targets[rows], own_extras)
@@ -106,7 +104,7 @@ def _only_slice(summary: Tensor) -> Callable[[], tuple[Tensor, int]]:
 
 
 def start_logits_loss(
-    head: "Head", hidden: Tensor, targets: Tensor, chunk: slice, token_loss: TokenLoss, gather: GatherSummaries
+    head: Head, hidden: Tensor, targets: Tensor, chunk: slice, token_loss: TokenLoss, gather: GatherSummaries
 ) -> PendingLoss:
     """For a head that holds its slice of the vocabulary until the loss is finished."""
     weight = working_weights([head.weight]).detach().to(head.backend.dtype)
@@ -123,13 +121,13 @@ def start_logits_loss(
 
 
 def chunked_logits_loss(
-    head: "Head",
+    head: Head,
     hidden: Tensor,
     targets: Tensor,
     token_loss: TokenLoss,
     factor: float | None,
     max_tokens: int,
-    gather: GatherSummaries = _only_slice,
+    gather: GatherSummaries,
 ) -> tuple[Tensor, Tensor]:
     """As `Head.loss`, with the logits of at most `max_tokens` at a time."""
     total = hidden.new_zeros((), dtype=torch.float32)
@@ -140,6 +138,16 @@ def chunked_logits_loss(
         if factor is not None:
             d_hidden[chunk] = gradient
     return total, d_hidden
+
+
+def whole_head_loss(
+    head: Head, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, factor: float | None
+) -> tuple[Tensor, Tensor]:
+    """`Head.loss`, for an objective of either kind."""
+    if not isinstance(token_loss.objective, LogitsObjective):
+        return head.loss(hidden, targets, token_loss, factor)
+    max_tokens = chunk_tokens(len(head.weight), hidden.device)
+    return chunked_logits_loss(head, hidden, targets, token_loss, factor, max_tokens, _only_slice)
 
 
 def loss_of_whole_logits(logits: Tensor, targets: Tensor, token_loss: TokenLoss, backend: Backend) -> Tensor:

@@ -13,7 +13,7 @@ from atoll.kernels.base import Backend
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.linear_attention import use_packed_states
-from atoll.models.logits_loss import LogitsObjective, loss_of_whole_logits
+from atoll.models.logits_loss import LogitsObjective, loss_of_whole_logits, whole_head_loss
 from atoll.models.packing import MaskedSample, Packing, pack
 from atoll.models.packing import packed as packed_as
 from atoll.models.quantized_layers import use_quantized_kernels
@@ -138,7 +138,7 @@ class LossModel:
                     logprobs.backward(d_logprobs)
                 return losses.sum()
             hidden = predicting_rows(self._run(self.model.base_model, packing)[0][0], packing, self.backend)
-        total, d_hidden = self.head.loss(hidden, packing.targets, token_loss, factor)
+        total, d_hidden = whole_head_loss(self.head, hidden, packing.targets, token_loss, factor)
         if factor is not None:
             if on_complete:
                 self._report_head_gradients(self.head, on_complete)

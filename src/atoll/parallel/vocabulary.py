@@ -11,7 +11,13 @@ from atoll.kernels.reference.softmax import local_token_ids
 from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.flat_params import working_weights
 from atoll.models.head import Head, chunk_tokens
-from atoll.models.logits_loss import LogitsObjective, PendingLoss, chunked_logits_loss, start_logits_loss
+from atoll.models.logits_loss import (
+    LogitsObjective,
+    PendingLoss,
+    chunked_logits_loss,
+    start_logits_loss,
+    whole_head_loss,
+)
 from atoll.models.staged import StagedModel
 from atoll.models.token_loss import ChunkBackward, TokenLoss
 from atoll.models.transforms import ends_of
@@ -64,7 +70,7 @@ class ParallelVocabulary:
     ) -> tuple[Tensor, Tensor]:
         """As `Head.loss`, called by all ranks of the group together. The gradient is this slice's term."""
         if not (self.group.peers and len(hidden)):
-            return self.head.loss(hidden, targets, token_loss, factor)
+            return whole_head_loss(self.head, hidden, targets, token_loss, factor)
         # Slices differ in length, and all ranks must cut the same chunks.
         max_tokens = chunk_tokens(self._largest_slice, hidden.device)
         if isinstance(token_loss.objective, LogitsObjective):
