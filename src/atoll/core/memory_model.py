@@ -20,6 +20,8 @@ _CHUNK_LOGITS = 2**23
 _MIN_CHUNK_TOKENS = 256
 """Each chunk reads the head's weights and their gradient, which fewer tokens do not pay for."""
 _ACCELERATOR_CHUNK_FACTOR = 8
+_SUMMARY_COPIES = 8
+"""Of the `summarized_logits`, in forward and backward."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,28 @@ def logits_chunk_bytes(vocab_size: int, is_cpu: bool, bytes_per_logit: int, max_
 def summarized_logits(is_cpu: bool) -> int:
     """How many logits an objective that reads them all works on at once."""
     return 2**19 if is_cpu else 2**24
+
+
+@dataclass(frozen=True)
+class TeacherMemory:
+    """What distillation adds to a rank's memory. The teacher's blocks are gone by the time that training starts."""
+
+    token_bytes: int
+    """Of its stored outputs, for each loss token."""
+    head_row_bytes: int
+    """Of its output layer, for each token of the vocabulary. It is 0 with top-k targets, which need none."""
+
+    @classmethod
+    def of(cls, hidden_size: int, itemsize: int, top_k: int | None) -> "TeacherMemory":
+        """A row of the output layer includes its bias."""
+        return cls(8 * top_k + 4, 0) if top_k else cls(hidden_size * itemsize, (hidden_size + 1) * itemsize)
+
+    def head_bytes(self, vocab_size: int, num_tokens: int, is_cpu: bool) -> int:
+        """For a slice of the vocabulary, of which `num_tokens` have logits at once."""
+        num_logits = vocab_size * num_tokens
+        teacher_logits = num_logits if self.head_row_bytes else 0
+        temporaries = _SUMMARY_COPIES * min(num_logits, summarized_logits(is_cpu))
+        return vocab_size * self.head_row_bytes + FP32_BYTES * (teacher_logits + temporaries)
 
 
 def block_input_bytes(hidden_size: Count) -> Count:

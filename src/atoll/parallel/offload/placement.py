@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from atoll.core.device_copies import PINNED_BYTES
 from atoll.core.memory_model import (
     FP32_BYTES,
+    TeacherMemory,
     block_input_bytes,
     fp32_tensor_bytes,
     frozen_weight_bytes,
@@ -25,6 +26,8 @@ _NUM_COPIERS = 3
 _EFFICIENT_MICRO_TOKENS = 256
 """A matmul of fewer tokens is bound by reading its weights."""
 _MAX_ROUND_TOKENS = 2**16
+_SUMMARY_BYTES = 64
+"""Of a token in each tile under distillation, with the gradient."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class MemoryDemand:
     """Further fp32 copies of the trained weights, in memory. Whatever makes them needs the weights there too."""
     codec_bytes: int = 0
     """What compression takes on an accelerator that holds the trained weights."""
+    teacher: TeacherMemory | None = None
 
     @property
     def frozen_values(self) -> int:
@@ -116,6 +120,11 @@ class MemoryDemand:
         per_token = block_input_bytes(self._hidden_size) * (7 if has_backward else 6)
         if self.has_masks:
             per_token += 8 * self.longest_sample
+
+        if self.teacher:
+            in_head += self.teacher.head_bytes(TILE_ROWS, min(CHUNK_TOKENS, placement.round_tokens), self.is_cpu)
+            # The stored outputs are copied twice on their way from the disk.
+            per_token += 3 * self.teacher.token_bytes + len(units.head) * _SUMMARY_BYTES
 
         device = state["device"] + slots + max(in_block, in_head) + placement.round_tokens * per_token
         if has_backward and placement.activations == "kept":

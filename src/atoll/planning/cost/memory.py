@@ -75,6 +75,13 @@ class PipelineMemory:
         self._logits = memory_model.logits_chunk_bytes(
             vocab_shard, machine.is_cpu, FP32_BYTES + machine.itemsize, math.ceil(tokens)
         )
+        self._teacher_outputs = 0.0
+        if work.teacher:
+            chunk_tokens = min(memory_model.logits_chunk_tokens(vocab_shard, machine.is_cpu), math.ceil(tokens))
+            self._logits += work.teacher.head_bytes(vocab_shard, chunk_tokens, machine.is_cpu)
+            # The ranks of a layout are given a whole step's at once.
+            num_micro_batches = setup.num_micro_batches if degrees.size > 1 else 1
+            self._teacher_outputs = work.teacher.token_bytes * tokens * num_micro_batches
         self._activations = _micro_batch_activations(work, setup, machine.itemsize, tokens)
 
     def of_rank(self, rank: int) -> RankMemory:
@@ -87,7 +94,7 @@ class PipelineMemory:
         largest_unit = max(self._block_weights, self._embedding_weights if num_embeddings else 0)
         fixed = MemoryBreakdown(
             state=self._other_state + num_embeddings * self._embedding_state,
-            activations=self._activations.working,
+            activations=self._activations.working + self._teacher_outputs,
             buffers=self._gathered_per_weight * largest_unit + (self._logits if has_head else 0),
             runtime=self._machine.runtime_bytes,
         )

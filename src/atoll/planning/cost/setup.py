@@ -32,6 +32,7 @@ class StepWorkload:
     """More than one in a sweep."""
     has_reference: bool = False
     """Whether the objective keeps a reference model."""
+    teacher: memory_model.TeacherMemory | None = None
     has_dropout: bool = False
     is_compiled: bool = False
     has_balance_loss: bool = False
