@@ -79,6 +79,20 @@ def test_a_list_that_mixes_splits_is_refused_and_the_remedy_works(tmp_path):
     assert answers([dev, test]) == ["dev", "test"]
 
 
+@pytest.mark.parametrize("place", ["dev/a.jsonl", "dev/project/data/a.jsonl", "test/project/a.jsonl"])
+def test_a_folder_to_work_in_is_no_split_unless_a_training_folder_is_beside_it(tmp_path, place):
+    sources = [write(tmp_path / place, ["a"]), write(tmp_path / "downloads/b.jsonl", ["b"])]
+    assert answers(sources) == answers([str(Path(source).parent) for source in sources]) == ["a", "b"]
+    (tmp_path / "train").mkdir()
+    with pytest.raises(UserError, match=r"a\.jsonl is named as (validation|test) data"):
+        answers(sources)
+
+
+def test_a_listed_file_in_a_test_folder_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"a\.jsonl is named as test data"):
+        answers([write(tmp_path / "test/a.jsonl", ["a"]), write(tmp_path / "b.jsonl", ["b"])])
+
+
 def write_with_splits(path, splits):
     path.write_text(jsonl([{"prompt": "q", "completion": split, "Split": split} for split in splits]))
     return str(path)

@@ -24,6 +24,8 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _UNWANTED = {"train": ("validation", "test"), "eval": ("train",)}
+_ALSO_WORKSPACES = ("dev", "testing", "training")
+"""People also give these names to the folders that they work in."""
 SPLIT_COLUMN = "split"
 _LONGEST_SPLIT_NAME = 32
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -50,7 +52,9 @@ def refuse_mixed_splits(purpose: Purpose, paths: list[Path]) -> None:
     if purpose not in _UNWANTED or len(paths) < 2:
         return
     unwanted = {
-        path: split for path, split in zip(paths, _splits_of(paths), strict=True) if split in _UNWANTED[purpose]
+        path: split
+        for path, split in zip(paths, _splits_of(paths), strict=True)
+        if split in _UNWANTED[purpose] and _is_meant_as_split(path, split)
     }
     if not unwanted or unwanted.keys() == set(paths):
         return
@@ -63,6 +67,28 @@ def refuse_mixed_splits(purpose: Purpose, paths: list[Path]) -> None:
         "Leave it out, or give the folder or the pattern in quotes, which skips such files. "
         f"To {verb} on it anyway, write {shlex.quote(f'{path}::{own_split}')}."
     )
+
+
+def _is_meant_as_split(path: Path, split: str) -> bool:
+    """Listed paths may lie anywhere, and a folder above one, such as ~/dev or ~/test/project, need be no split.
+
+    It is one if it holds the data itself under a name such as test, or if a folder beside it is named as another.
+    """
+    if path.is_file() and _split_in(path.stem, whole_name=False):
+        return True
+    own_folder = path.absolute().parent if path.is_file() else path.absolute()
+    words = {word.lower() for word in _WORD.findall(own_folder.name)}
+    if _split_in(own_folder.name, whole_name=False) == split and words.isdisjoint(_ALSO_WORKSPACES):
+        return True
+    named = (folder for folder in (own_folder, *own_folder.parents) if _split_in(folder.name, False) == split)
+    nearest = next(named, None)
+    return nearest is not None and _has_other_split_beside(nearest, split)
+
+
+def _has_other_split_beside(folder: Path, split: str) -> bool:
+    """A training split beside a held-out one, or the reverse."""
+    splits = {_split_in(other.name, whole_name=False) for other in folder.parent.glob("*") if other.is_dir()}
+    return not splits.isdisjoint(_UNWANTED["train" if split == "train" else "eval"])
 
 
 def unwanted_row_splits(purpose: Purpose, spec: str | None, columns_left_out: Collection[str]) -> tuple[str, ...]:
