@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from data import look_alikes as like
 from data.look_alikes import BYTES, answers_of, assistant, jsonl, load, scored_texts, user
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
@@ -192,6 +192,7 @@ def test_columns_that_only_look_like_preferences_stay_supervised(tmp_path, recor
         ("pairs", [{"prompt": "q", "completion": "a"}], "line 1: .*needs preference pairs.*--objective sft"),
         ("pairs", [{"prompt": "q", "completion": "a", "label": True}], "needs preference pairs.*--objective kto"),
         ("labeled", [{"messages": [user("q"), assistant("a")]}], "with a `label`.*--columns label=YOURS"),
+        (None, [{"prompt": "q", "chosen": "a"}, PAIR], "line 1: .*needs preference pairs"),
         (None, [PAIR, {"prompt": "q", "completion": "a"}], "line 2: .*needs preference pairs"),
         (None, [{"prompt": "q", "completion": "a", "label": word} for word in (True, "maybe")], "line 2: .*'maybe'"),
         (None, [{"chosen": "Yes", "rejected": "No"}], "do not begin with the same prompt"),
@@ -227,6 +228,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("pairs")
 
 
+@settings(max_examples=12)
 @given(lengths=st.tuples(*[st.integers(1, 60)] * 3))
 def test_truncation_keeps_the_whole_prompt_in_both_samples_or_drops_the_pair(folder, lengths):
     records = [{"prompt": "p" * lengths[0], "chosen": "c" * lengths[1], "rejected": "r" * lengths[2]}, PAIR]

@@ -111,6 +111,8 @@ class ColumnMapping:
         matched = self._match_columns(fields)
         if self._is_pair(fields, matched):
             return "samples" if self.renames.keys() & set(_ANSWER_COLUMNS) else "pairs"
+        if self._has_chosen(matched) and not self._find_schema(matched) and "rejected" not in self.left_out:
+            return None  # This record alone may lack its rejected response.
         schema = self._labeled_schema(matched)
         if schema is None:
             return "samples"

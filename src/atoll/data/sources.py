@@ -112,7 +112,7 @@ def split_columns(source: str) -> tuple[str, dict[str, str] | None]:
 def record_error(place: str, error: BadRecord, num_sources: int) -> UserError:
     """Advice to use `--columns` would change how the other sources are read too."""
     if num_sources > 1 and "--columns" in str(error):
-        return UserError(f"{place}: {error}\nTo map the columns of one source alone, write it as PATH::NAME=COLUMN,...")
+        return UserError(f"{place}: {error} (For this source alone, write the mapping after it: PATH::NAME=COLUMN.)")
     return UserError(f"{place}: {error}")
 
 

@@ -110,8 +110,10 @@ def with_objective_from_columns(config: Config, purpose: Purpose) -> Config:
     if getattr(config, "objective", None) != "auto" or not config.data or getattr(config, "teacher", None):
         return config
     kind = find_kind(config.data, config.column_names(), purpose)
-    changes: dict[str, Any] = {"objective": _OBJECTIVE_FOR.get(kind, "auto")}
-    return config if kind == "samples" else dataclasses.replace(config, **changes)
+    if kind == "samples":
+        return config
+    changes: dict[str, Any] = {"objective": _OBJECTIVE_FOR[kind]}
+    return dataclasses.replace(config, **changes)
 
 
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> JobInputs:
@@ -132,8 +134,7 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(USUAL_SEQ_LEN if config.data else _BUILTIN_SEQ_LEN, limit)
     today = date.fromisoformat(config.template_date) if config.template_date else date.today()
-    objective = make_objective(config) if isinstance(config, ObjectiveOptions) else None
-    kind: CorpusKind = getattr(objective, "corpus_kind", "samples")
+    kind = make_objective(config).corpus_kind if isinstance(config, ObjectiveOptions) else "samples"
     reading = ReadOptions(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text, kind)
     notes = [note] if note else []
     return JobInputs(folder, model_config, tokenizer, reading, notes)
