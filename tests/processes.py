@@ -88,7 +88,8 @@ def as_flags(options):
     flags = []
     for name, value in options.items():
         if value is not None:
-            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+            values = value if isinstance(value, list) else [value]
+            flags += [f"--{name.replace('_', '-')}", *([] if value is True else map(str, values))]
     return flags
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
+from atoll.config.mix import without_source_tables
 from atoll.config.scopes import option_names
 from atoll.config.spellings import find_spelling
 from atoll.core.bounded_reads import load_toml
@@ -141,7 +142,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     values = {key.lower().replace("-", "_"): value for key, value in found.items()}
     if len(values) < len(found):
         raise UserError(f"{path} gives one option twice, in different spellings.")
-    return values
+    return without_source_tables(values)
 
 
 def column_names(columns: str | None) -> dict[str, str]:

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from atoll.config.lora_targets import TargetNames
 from atoll.config.metrics import Metrics
+from atoll.config.mix import Weights
 from atoll.config.options import (
     Count,
     Day,
@@ -84,7 +85,8 @@ class DataOptions:
     data: PerSite[Sources | None] = None
     """One or several files, folders, globs or hub data sets. A preset model defaults to Python's documentation."""
     columns: PerSite[Text | None] = None
-    """Column mapping, such as prompt=mr,completion=ref. NAME=- leaves the column NAME out."""
+    """Column mapping, such as prompt=mr,completion=ref. NAME=- leaves the column NAME out. In train and eval, a source
+    may have its own instead, as in --data a.csv::prompt=mr,completion=ref."""
     seq_len: Recipe[SeqLen | None] = None
     """Maximum sequence length in tokens. By default 2048, doubled until every conversation fits, within the model's
     context length and the memory; 256 without --data."""
@@ -103,6 +105,13 @@ class CorpusOptions(DataOptions):
     """Whether a conversation that is longer than --seq-len is truncated or dropped."""
     allow_dropped_text: FleetWide[bool] = False
     """Keep conversations of which the chat template drops text, such as the words beside a tool call."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(CorpusOptions):
+    data_weights: PerSite[Weights | None] = None
+    """Shares of the samples that the sources of --data give, such as 3,1 or 0.75,0.25. By default, each source has the
+    share of its size."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
+from atoll.config.mix import check_weights
 from atoll.config.options import FORMAT, STRICT, flag, listed
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
 from atoll.config.scopes import Scope, option_names, options_marked
@@ -49,6 +50,7 @@ class TrainConfig(
     sections.TrackerOptions,
     sections.CompileOptions,
     sections.RecomputeOptions,
+    sections.MixOptions,
     EvalConfig,
 ):
     """The options of `atoll train` and `atoll data`."""
@@ -59,6 +61,7 @@ class TrainConfig(
     def _check_training(self) -> "TrainConfig":
         OPTIMIZERS.check(self.optimizer, "zo")
         OBJECTIVES.check(self.objective, "auto")
+        check_weights(self.data_weights, listed(self.data))
         combinations.check_alternatives(self)
         combinations.check(combinations.TRAINING, self)
         if self.optimizer == "zo" and self.dtype == "auto":  # bf16 would round much of a perturbation away.

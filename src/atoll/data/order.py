@@ -26,7 +26,7 @@ class SampleOrder:
     batch: int
     seed: int
     max_samples: int | None = None
-    subset: np.ndarray | None = field(default=None, compare=False)
+    subset: range | np.ndarray | None = field(default=None, compare=False)
     """The corpus indices of the `num_samples` samples to take. By default they are the first."""
 
     def __post_init__(self) -> None:
@@ -38,9 +38,10 @@ class SampleOrder:
         end = step * self.batch
         if self.max_samples is not None:
             end = min(end, self.max_samples)
-        return [self._sample_at(position) for position in range((step - 1) * self.batch, end)]
+        return [self.sample_at(position) for position in range((step - 1) * self.batch, end)]
 
-    def _sample_at(self, position: int) -> int:
+    def sample_at(self, position: int) -> int:
+        """The corpus index at a position of the stream, which counts from 0."""
         # A Feistel network permutes a power of four with no table. Applying it until the result is a sample
         # again narrows that to a permutation of the samples.
         epoch, index = divmod(position, self.num_samples)

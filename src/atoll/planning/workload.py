@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.sweep import variants
@@ -20,7 +22,9 @@ _DATA_OPTIONS = (
     "base",
     "add_tokens",
     "data",
+    "data_weights",
     "columns",
+    "objective",
     "seq_len",
     "overlong",
     "chat_template",
@@ -54,8 +58,12 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         lengths = job.corpus.lengths.astype(float)
         batch = job.order.batch
         seq_len = job.inputs.reading.seq_len
-        mean_length = float(lengths.mean())
-        token_weighted_length = float(lengths @ lengths / lengths.sum())
+        frequencies = np.ones_like(lengths)
+        if job.shares:
+            source_rows = job.corpus.source_rows
+            frequencies = np.repeat(np.array(job.shares, float) / source_rows, source_rows)
+        mean_length = float(np.average(lengths, weights=frequencies))
+        token_weighted_length = float(np.average(lengths, weights=frequencies * lengths))
         max_length = int(lengths.max())
         steps = job.steps
     else:

@@ -21,6 +21,8 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     config = with_lora_if_quantized(config)
     job = prepare_job_in_memory(config, weights=False)
     notes = list(job.notes)
+    if not job.shares:  # Those of a weighted mix are among the job's notes.
+        notes += [share.sentence for share in job.sources]
     if config.lora != given_rank:
         notes.append(f"The model is quantized, so training it needs --lora. The figures are for --lora {config.lora}.")
     device = pick_device(config.device)
@@ -39,6 +41,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
     num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
     return describe(job.corpus, job.inputs.tokenizer) | {
+        "sources": [share._asdict() for share in job.sources],
         "notes": notes,
         "seq_len": job.config.seq_len,
         "steps": job.steps,

@@ -4,18 +4,23 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from atoll.config.layout import Degrees
 from atoll.config.metrics import without_code
+from atoll.config.mix import shares_of
+from atoll.config.options import listed
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core import memory_model
 from atoll.data.corpus import ROW_NAMES, Corpus
-from atoll.data.holdout import HoldoutSplit, sample_holdout
+from atoll.data.holdout import HoldoutSplit, last_of_each_source, sample_holdout
+from atoll.data.mix import MixedOrder, SourceShare, source_shares
 from atoll.data.order import SampleOrder
 from atoll.models.adapters.starting_folder import weights_id
 from atoll.models.loading import source
@@ -104,9 +109,28 @@ class Job:
     @property
     def _sampled_split(self) -> HoldoutSplit | None:
         """None if the training samples are the corpus's first."""
-        if self.config.holdout_split != "sample" or not 0 < self._holdout_count < len(self.corpus):
+        if not 0 < self._holdout_count < len(self.corpus):
             return None
-        return sample_holdout(self.corpus, self._holdout_count, self.config.seed)
+        if self.config.holdout_split == "sample":
+            return sample_holdout(self.corpus, self._holdout_count, self.config.seed, bool(self.shares))
+        return last_of_each_source(self.corpus.source_rows, self._holdout_count) if self.shares else None
+
+    @cached_property
+    def shares(self) -> tuple[Fraction, ...] | None:
+        """In a weighted mix, each source's share of the samples."""
+        weights = self.config.data_weights or ()
+        return shares_of(weights) if len(weights) > 1 else None
+
+    @property
+    def sources(self) -> list[SourceShare]:
+        """What a run takes from each source of `--data`. It is empty if there is only one."""
+        names = listed(self.config.data)
+        if len(names) < 2:
+            return []
+        split = self._sampled_split
+        rows: range | np.ndarray = split.training if split else range(self.num_rows)
+        num_samples = self.order.max_samples or self.steps // len(self.runs) * self.order.batch
+        return source_shares(names, self.corpus, rows, self.shares, num_samples)
 
     @property
     def num_rows(self) -> int:
@@ -130,7 +154,11 @@ class Job:
         seed = self.config.seed + self.index if self.is_federated else self.config.seed
         split = self._sampled_split
         subset = split.training if split else None
-        return SampleOrder(self.num_rows, min(self.config.batch, self.num_rows), seed, limit, subset)
+        batch = min(self.config.batch, self.num_rows)
+        if self.shares:
+            source_rows = self.corpus.source_rows
+            return MixedOrder(self.num_rows, batch, seed, limit, subset, source_rows=source_rows, shares=self.shares)
+        return SampleOrder(self.num_rows, batch, seed, limit, subset)
 
     @property
     def steps(self) -> int:
@@ -208,6 +236,9 @@ class Job:
             data = {"data": self.federation or self.corpus.fingerprint[:6], "sync": "federated"}
         else:
             data = {"data": self.corpus.fingerprint[:16], "holdout": len(self.corpus) - self.num_rows}
+            if self.shares:
+                sources = zip(self.shares, self.corpus.source_rows, strict=True)
+                data["data_weights"] = ", ".join(f"{share} from {rows} rows" for share, rows in sources)
         return run_identity(self.config, self.model_id, data)
 
     @property
@@ -231,6 +262,8 @@ class Job:
                 "An earlier release of atoll began this run, and made other tokens or another loss mask of the same "
                 "data. It resumes with the corrected tokens, so the loss may jump."
             )
+        if self.shares:
+            notes += [source.sentence for source in self.sources]
         if self.eval_corpus:
             notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
         num_held_out = len(self.corpus) - self.num_rows

@@ -164,6 +164,12 @@ def read_job(
     corpus = inputs.read(data or BUILTIN)
     eval_corpus = inputs.for_evaluation().read(eval_data) if eval_data else None
     job = Job(config, inputs, model, corpus, eval_corpus)
+    if job.shares and 0 in corpus.source_rows:
+        empty = listed(data)[corpus.source_rows.index(0)]
+        raise UserError(
+            f"{empty} gives no sample to train on, so it cannot have its share of --data-weights. "
+            "Leave it out, or run atoll data on it alone to see why."
+        )
     if job.num_rows < 1:
         raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} samples to train on.")
     return job
