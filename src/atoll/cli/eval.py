@@ -20,6 +20,13 @@ def main(arguments: list[str]) -> None:
 
 def _in_words(result: dict[str, Any]) -> str:
     summary = "Loss {loss:.4f}, over {tokens:,} loss tokens in {rows:,} samples.".format(**result)
+    if "reward_accuracy" in result:
+        margin = f", reward margin {result['reward_margin']:.4f}" if "reward_margin" in result else ""
+        summary = (
+            "{objective} loss {loss:.4f}{margin}, reward accuracy {reward_accuracy:.1%}, over {rows:,} rows.".format(
+                **result, margin=margin
+            )
+        )
     lines = [*result["notes"], summary]
     for name, value in result["metrics"].items():
         interval = interval_in_words(result["metric_intervals"].get(name))

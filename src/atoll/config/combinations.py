@@ -166,7 +166,31 @@ HUB = (
         given("hub_public"), "Nothing is uploaded.", "Add --push-to-hub OWNER/NAME.", needs=(given("push_to_hub"),)
     ),
 )
+OBJECTIVE = (
+    Refusal(
+        given("beta"),
+        "It belongs to the preference objectives, which need pairs or labeled responses.",
+        "Give such data, or leave it out.",
+        beside=chosen("objective", "auto", "sft", "distill", label="--objective sft or distill"),
+    ),
+    Refusal(given("simpo_gamma"), "It is SimPO's margin.", _LEAVE_OUT, needs=(chosen("objective", "simpo"),)),
+    *(
+        Refusal(given(option), "It weighs labeled responses.", _LEAVE_OUT, needs=(chosen("objective", "kto"),))
+        for option in ("desirable_weight", "undesirable_weight")
+    ),
+    Refusal(
+        given("reference"),
+        "That objective has no reference model.",
+        _LEAVE_OUT,
+        beside=chosen(
+            "objective", "auto", "sft", "distill", "orpo", "simpo", label="--objective sft, distill, orpo or simpo"
+        ),
+    ),
+)
+"""Checked in `train` and `eval`, once the columns have chosen the objective."""
+
 TRAINING = (
+    Refusal(given("reference"), "In training, the reference is the starting model.", "Give it to atoll eval only."),
     *HUB,
     *METRICS,
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),

@@ -28,6 +28,7 @@ RUN_ENTRIES = (
     "timings",
     "report.html",
     "samples.jsonl",
+    "reference_logprobs.jsonl",
     "completions",
     "fleet.json",
 )

@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from atoll.core.seeds import derive
+from atoll.data.corpus import Corpus
 from atoll.data.order import split_by_cost
 from atoll.net.collectives.link import Link
 from atoll.scoring.stored import format_metric, write_completions
 from atoll.training.artifacts.sweep_results import final_score
 from atoll.training.held_out_metrics import MetricResult
 from atoll.training.job import Job
+from atoll.training.source import evaluation_steps, sample_loss_token_counts
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import LogLine, read_lines
 
@@ -38,14 +41,17 @@ def evaluate(
     samples = list(held_out)
     index = job.index if job.is_federated else link.rank
     size = job.config.islands if job.is_federated else link.size
-    own_samples = split_by_cost(samples, corpus.lengths[samples].tolist(), size)[index]
-    weight = learner.objective.weight(corpus.loss_token_counts[own_samples])
-    # The loss of each run of a sweep, and then the weight by which they are divided.
-    sums = torch.tensor([0.0] * len(job.variants) + [weight], dtype=torch.float64)
-    for first in range(0, len(own_samples), job.eval_batch):
+    groups = _own_groups(job, corpus, samples, index, size)
+    weight = learner.objective.weight(sample_loss_token_counts(corpus, [row for group in groups for row in group]))
+    # For each run of a sweep: the weight by which its loss is divided, its loss, and the sums of its metrics.
+    sums = np.zeros((len(job.variants), 2 + len(learner.metric_sums)))
+    sums[:, 0] = weight
+    for group in groups:
         pulse(learner.warming_up)
-        sums[:-1] += sums.new_tensor(learner.evaluate(corpus, own_samples[first : first + job.eval_batch], check))
-    *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
+        sums[:, 1] += learner.evaluate(corpus, group, check, sums[:, 2:])
+    sums = torch.stack(link.all_gather(torch.from_numpy(sums).flatten()).wait()).sum(0).view(sums.shape).numpy()
+    count = float(sums[0, 0])
+    totals = sums[:, 1].tolist()
     if not count:
         return
     losses = {
@@ -61,6 +67,12 @@ def evaluate(
     if link.size > 1 and state.in_flight.policy.shared is not None and step > 0 and not is_final:
         line["own_weights"] = True  # Between two averages, the islands' weights differ.
     message = f"Held-out {job.measure} at step {step}: {best:.4f}"
+    if learner.objective.metric_names:
+        line |= _objective_fields(job, sums[:, 2:].tolist(), losses)
+        if "eval_reward_margin" in line:
+            message += f"  reward margin {line['eval_reward_margin']:.4f}"
+        if "eval_reward_accuracy" in line:
+            message += f"  reward accuracy {line['eval_reward_accuracy']:.1%}"
     if state.metric_evaluator:
 
         def heartbeat() -> None:
@@ -73,6 +85,24 @@ def evaluate(
         message += "".join(f"  {name} {format_metric(value)}" for name, value in line["eval_metrics"].items())
     state.logger.metrics(line)
     state.logger.display.say(message)
+
+
+def _own_groups(job: Job, corpus: Corpus, rows: list[int], index: int, num_islands: int) -> list[Sequence[int]]:
+    """This island's share of the held-out rows, in groups that are evaluated at once."""
+    if job.objective.num_step_totals:
+        return evaluation_steps(rows)[index::num_islands]
+    own = split_by_cost(rows, corpus.lengths[rows].tolist(), num_islands)[index]
+    return [own[first : first + job.eval_batch] for first in range(0, len(own), job.eval_batch)]
+
+
+def _objective_fields(job: Job, metric_sums: Sequence[list[float]], losses: Mapping[str, float | None]) -> LogLine:
+    """The means of the objective's metrics, for the run with the lowest loss."""
+    by_run: dict[str, LogLine] = {
+        run: {f"eval_{name}": mean for name, mean in job.objective.metric_means(sums).items()}
+        for run, sums in zip(job.variants, metric_sums, strict=True)
+    }
+    best = min(by_run, key=lambda run: math.inf if losses[run] is None else losses[run] or 0.0)
+    return by_run[best] | {"objective_metrics_by_run": by_run} if job.config.sweep else by_run[best]
 
 
 def _record_metrics(

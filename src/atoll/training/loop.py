@@ -194,7 +194,7 @@ class TrainingLoop:
         """Log the steps whose reports have arrived from all islands, and note what those ask for."""
         state = self._state
         reports = self._exchange.take_reports()
-        self._throughput.record(reports, self._link.bytes_sent)
+        self._throughput.record(reports, self._link.bytes_sent, state.learner.objective.metric_means)
         for report in reports:
             self._requests &= ~FleetRequest.SKIP_STORE  # It holds for one step only.
             self._requests |= report.requests

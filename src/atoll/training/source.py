@@ -12,6 +12,7 @@ from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.models.dropout import sample_dropout_seed
 from atoll.models.packing import MaskedSample
+from atoll.models.token_loss import even_chunks
 from atoll.net.collectives.link import Link
 from atoll.training.adapter_options import adapters
 from atoll.training.batch import Batch
@@ -20,6 +21,8 @@ from atoll.training.job import Job
 
 _EVALUATED_AT_ONCE = 256
 """Samples. Planning the micro-batches of many more would take long."""
+_EVALUATED_AS_ONE_STEP = 32
+"""Rows, for an objective whose loss depends on the other rows of its step."""
 
 
 def corpus_batch(corpus: Corpus, indices: Sequence[int], unrelated_rows: Sequence[int] = ()) -> Batch:
@@ -52,6 +55,11 @@ def sample_loss_token_counts(corpus: Corpus, indices: Sequence[int]) -> np.ndarr
 def evaluation_batches(corpus: Corpus, indices: Sequence[int]) -> Iterator[Batch]:
     for start in range(0, len(indices), _EVALUATED_AT_ONCE):
         yield corpus_batch(corpus, indices[start : start + _EVALUATED_AT_ONCE])
+
+
+def evaluation_steps(indices: Sequence[int]) -> list[Sequence[int]]:
+    """The held-out rows that stand for a step together. They depend on neither the islands nor the batch size."""
+    return [indices[chunk] for chunk in even_chunks(len(indices), _EVALUATED_AS_ONE_STEP)]
 
 
 def _other_row(row: int, candidates: Sequence[int]) -> int:

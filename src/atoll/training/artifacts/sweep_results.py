@@ -20,7 +20,8 @@ def lines_of_run(name: str, names: Sequence[str], lines: Iterable[LogLine]) -> l
         step = -(-line["step"] // len(names))
         if "eval_losses" in line:
             of_metrics = line.get("metrics_by_run", {}).get(name, {})
-            own.append({"step": step, "eval_loss": line["eval_losses"].get(name), **of_metrics})
+            of_objective = line.get("objective_metrics_by_run", {}).get(name, {})
+            own.append({"step": step, "eval_loss": line["eval_losses"].get(name), **of_objective, **of_metrics})
         elif "tokens" in line:
             if line.get("run") == name:
                 tokens += line["tokens"] - sweep_tokens

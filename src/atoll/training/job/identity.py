@@ -13,6 +13,7 @@ from atoll.config.sweep import variants
 from atoll.config.train import RECIPE_OPTIONS, TrainConfig
 from atoll.core.seeds import derive
 from atoll.training import sync_options
+from atoll.training.objectives.base import PREFERENCE_SETTINGS
 
 
 def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +35,9 @@ def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> di
         identity["zo_directions"] = config.zo_directions
     if config.objective not in ("auto", "sft"):
         identity["objective"] = config.objective
+    for option in PREFERENCE_SETTINGS:
+        if getattr(config, option, None) is not None:
+            identity[option] = getattr(config, option)
     for option in ("lora_targets", "rslora", "dora"):
         if getattr(config, option):
             identity[option] = getattr(config, option)

@@ -61,7 +61,7 @@ class ThroughputMeter:
         self,
         reports: list[StepReport],
         link_bytes: int,
-        metric_means: Callable[[Sequence[float]], dict[str, float]] = lambda _: {},
+        metric_means: Callable[[Sequence[float]], dict[str, float]],
     ) -> None:
         totals = self.totals
         totals.bytes_sent += link_bytes - self._link_bytes
