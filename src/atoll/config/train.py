@@ -16,6 +16,7 @@ from atoll.config.parts import OBJECTIVES, OPTIMIZERS
 from atoll.config.scopes import Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS
 from atoll.config.stored_order import TRAIN_ORDER, in_order
+from atoll.config.teacher import TeacherOptions
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
@@ -25,6 +26,7 @@ from atoll.core.urls import refuse_mistyped, refuse_secret
 class EvalConfig(
     sections.OutputOptions,
     sections.MetricOptions,
+    TeacherOptions,
     sections.MemoryOptions,
     sections.KernelOptions,
     sections.MicroBatchOptions,
@@ -64,6 +66,8 @@ class TrainConfig(
         check_weights(self.data_weights, listed(self.data))
         combinations.check_alternatives(self)
         combinations.check(combinations.TRAINING, self)
+        if self.teacher:
+            object.__setattr__(self, "objective", "distill")
         if self.optimizer == "zo" and self.dtype == "auto":  # bf16 would round much of a perturbation away.
             object.__setattr__(self, "dtype", "float32")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):

@@ -106,7 +106,7 @@ class LossModel:
     @torch.no_grad()
     def head_input(self, samples: Sequence[MaskedSample]) -> Tensor:
         """The hidden state before each target, without dropout."""
-        packing = self._pack(samples, is_training=False)
+        packing = self._pack(samples, is_training=False, lora_dropout_seed=None)
         return predicting_rows(self._run(self.model.base_model, packing)[0][0], packing, self.backend)
 
     def _pack(self, samples: Sequence[MaskedSample], is_training: bool, lora_dropout_seed: int | None) -> Packing:

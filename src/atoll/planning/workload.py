@@ -1,7 +1,7 @@
 """Turns the options into the work of a step and the length of the run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,8 +9,10 @@ from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
+from atoll.core.memory_model import TeacherMemory
 from atoll.planning.cost.setup import DEFAULT_OPTIMIZER_STATES, StepWorkload
 from atoll.planning.hardware.machines import Cluster
+from atoll.planning.read_model import planned_model
 from atoll.planning.shape import ModelShape
 
 _DEFAULT_SEQ_LEN = 2048
@@ -87,6 +89,7 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         num_optimizer_states=_num_optimizer_states(config),
         num_runs=len(variants(config.as_training())) if config.sweep else 1,
         has_reference=_has_reference(config),
+        teacher=_teacher_memory(config, cluster),
         has_dropout=shape.has_dropout and config.dropout and not is_zeroth_order,
         is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
         has_balance_loss=shape.has_balance_loss and config.balance != "none" and not is_zeroth_order,
@@ -111,6 +114,13 @@ def _has_reference(config: PlanConfig) -> bool:
     return make_objective(config).needs_reference
 
 
+def _teacher_memory(config: PlanConfig, cluster: Cluster) -> TeacherMemory | None:
+    if not config.teacher:
+        return None
+    _, shape = planned_model(replace(config, model=config.teacher, base=None))
+    return TeacherMemory.of(shape.hidden_size, cluster.groups[0].machine.itemsize, config.teacher_top_k)
+
+
 def _notes(config: PlanConfig, shape: ModelShape, batch: int, seq_len: int) -> list[str]:
     notes = []
     if not (config.tokens or config.data or config.steps):
@@ -119,6 +129,8 @@ def _notes(config: PlanConfig, shape: ModelShape, batch: int, seq_len: int) -> l
         )
     if not config.batch and batch > _MIN_DEFAULT_BATCH:
         notes.append("A step has one sample for each device. --batch changes that.")
+    if config.teacher:
+        notes.append("The times leave out the teacher: its pass before training, and its output layer in each step.")
     if seq_len > shape.max_positions:
         notes.append(
             f"The model has only {shape.max_positions:,} positions, so train would refuse sequences this long."

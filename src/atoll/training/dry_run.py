@@ -12,6 +12,7 @@ from atoll.training.job import require_data
 from atoll.training.job.prepare import with_lora_if_quantized
 from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_bytes_per_process
 from atoll.training.memory.seq_len import prepare_job_in_memory
+from atoll.training.teacher.for_run import stored_bytes
 
 
 def dry_run(config: TrainConfig) -> dict[str, Any]:
@@ -40,6 +41,9 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         export_bytes += len(job.runs) * (4 * sizing.trainable if job.config.lora else model_bytes)
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
     num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
+    teacher_bytes = stored_bytes(job)
+    if teacher_bytes:
+        notes.append(f"The teacher's outputs take up to {teacher_bytes / 1e6:,.1f} MB of disk, in the cache.")
     return describe(job.corpus, job.inputs.tokenizer) | {
         "sources": [share._asdict() for share in job.sources],
         "notes": notes,
@@ -52,5 +56,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         "block_by_block": sizing.tiers is not None,
         "memory_bytes": sizing.memory_bytes,
         "free_memory_bytes": free_bytes,
-        "disk_bytes": num_checkpoints * sizing.checkpoint_bytes + max(export_bytes, sizing.scratch_bytes),
+        "disk_bytes": num_checkpoints * sizing.checkpoint_bytes
+        + max(export_bytes, sizing.scratch_bytes)
+        + teacher_bytes,
     }

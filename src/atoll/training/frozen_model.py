@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -12,6 +13,7 @@ from atoll.core.device import free_memory, reuse_buffers
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit
+from atoll.core.memory_model import TeacherMemory
 from atoll.kernels.base import Backend
 from atoll.models.adapters.virtual_tokens import load_virtual_tokens
 from atoll.models.fused import Fuse
@@ -97,7 +99,12 @@ class _OffloadedModel:
 
 @contextmanager
 def load_frozen(
-    config: EvalConfig, inputs: JobInputs, backend: Backend, longest_sample: int, num_tokens: int
+    config: EvalConfig,
+    inputs: JobInputs,
+    backend: Backend,
+    longest_sample: int,
+    num_tokens: int,
+    teacher: TeacherMemory | None = None,
 ) -> Iterator[FrozenModel]:
     """The model in `inputs.folder`, for `num_tokens` in all. `--memory` is enforced for as long as the block lasts."""
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
@@ -111,6 +118,7 @@ def load_frozen(
         longest_sample=1,
         micro_tokens=config.micro_tokens,
         recompute="all",
+        teacher=teacher,
     )
     meta_model = _meta_model(config, inputs, backend) if config.memory or not sizing.fits else None
     model: FrozenModel
@@ -118,7 +126,7 @@ def load_frozen(
     if meta_model:
         budget = memory_budget(config, backend.device)
         demand = offload_demand(meta_model, "losses", longest_sample, num_tokens)
-        plan, _ = plan_offloading(config, meta_model, demand, budget, None)
+        plan, _ = plan_offloading(config, meta_model, replace(demand, teacher=teacher), budget, None)
         model = _OffloadedModel(plan, backend)
         ceiling_bytes = budget.ceiling_bytes
     else:

@@ -107,7 +107,7 @@ class RunDirectory:
             except OSError as error:
                 raise self._unwritable(error) from None
             remove_abandoned(self.path, unlocked_after_s=0)
-            for name in ("base", "model", "adapter", "sweep", "data/train", "data/eval"):
+            for name in ("base", "model", "adapter", "sweep", "data/train", "data/eval", "data/teacher"):
                 remove_abandoned(self.path / name)
             yield
 

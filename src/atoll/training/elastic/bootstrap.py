@@ -108,6 +108,8 @@ class Bootstrap:
                     files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()}
             if job.config.metric:
                 files[PROMPTS_FILE] = store_prompts(job.eval_prompts.without_rows())
+            if job.teacher_targets:
+                files |= {f"data/teacher/{path.name}": path for path in job.teacher_targets.files()}
         return files
 
     def write_record(self, addresses: list[str]) -> None:
@@ -127,6 +129,7 @@ class Bootstrap:
             "model": str(job.inputs.folder),
             "corpora": [str(corpus.folder) for corpus in corpora if corpus],
             "prompts": str(store_prompts(job.eval_prompts)) if job.config.metric else None,
+            "teacher_targets": job.teacher_targets and str(job.teacher_targets.folder),
             "fingerprint": job.corpus.fingerprint,
             "join_config": msgspec.to_builtins(self.join_config),
             "name": self.name,

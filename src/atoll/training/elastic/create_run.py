@@ -18,6 +18,7 @@ from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.job import Job
 from atoll.training.parts import training_parts
 from atoll.training.task import TrainingTask
+from atoll.training.teacher.for_run import run_teacher
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
 
@@ -48,6 +49,7 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
     folder.write_base(job)
     join_config = JoinConfig.of(job)
     job = with_quantized_base(folder.with_drawn_weights(job), folder, store, partial(logger.event, "note"))
+    run_teacher(job, logger)
     record = FleetRecord.read(folder) if config.listen else None
     known_addresses = record.addresses if record else []
     return Bootstrap(

@@ -22,6 +22,7 @@ from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.elastic.create_run import describe_data
 from atoll.training.elastic.receive_job import fleet_config, job_from_folder, read_join_config, receive_job
 from atoll.training.task import TrainingTask
+from atoll.training.teacher.for_run import run_teacher
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
 
@@ -79,6 +80,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
     job = dataclasses.replace(job, recorded_identity=join_config.identity)
     if job.is_federated:
         describe_data(job, logger)
+        run_teacher(job, logger)
     connections.add_addresses(given, seed=True)
     if record:
         known_addresses += record.addresses
@@ -134,6 +136,8 @@ def join_local_island(
     )
     if description["prompts"]:
         job = dataclasses.replace(job, eval_prompts=load_prompts(Path(description["prompts"])))
+    if description["teacher_targets"]:
+        job = job.with_teacher_targets(Path(description["teacher_targets"]))
     name = f"island-{index}" if description["name"] == "island-0" else f"{description['name']}-{index}"
     return Bootstrap(
         job=job,

@@ -31,11 +31,14 @@ from atoll.training.artifacts.run_start import RunStart
 from atoll.training.elastic.bootstrap import PROMPTS_FILE, JoinConfig
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.job.metric_prompts import with_metric_prompts
+from atoll.training.job.teacher import open_teacher
 from atoll.training.sync_options import wanted_sync
 from atoll.training.telemetry.logger import RunLogger
 
-_ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
-_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns", "chat_template", "metric")
+_ALLOWED = re.compile(
+    rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)|data/teacher/\w+\.(json|bin|safetensors)"
+)
+_LOCAL_COPIES = ("model", "base", "teacher", "data", "eval_data", "columns", "chat_template", "metric")
 
 
 def read_join_config(offer: FileOffer) -> JoinConfig:
@@ -66,6 +69,11 @@ def fleet_config(own_config: TrainConfig, join_config: JoinConfig) -> TrainConfi
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
     if config.is_federated and not own_config.data:
         raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
+    if config.is_federated and config.teacher and not own_config.teacher:
+        raise UserError(
+            f"In this run (--sync {config.sync}) every site runs the teacher on its own data. "
+            f"Add --teacher, with this machine's copy of {config.teacher}."
+        )
     wanted_sync(config)  # Options that cannot work are refused before anything is fetched.
     return config
 
@@ -212,7 +220,26 @@ def job_from_folder(own_config: TrainConfig, config: TrainConfig, join_config: J
         job = Job(config, inputs, join_config.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
         if config.metric:
             job = dataclasses.replace(job, eval_prompts=load_prompts(folder.path / PROMPTS_FILE))
+    job = _with_teacher(job, own_config, join_config, folder)
     return _with_the_runs_quantized_weights(job, folder) if own_config.trust_remote_code else job
+
+
+def _with_teacher(job: Job, own_config: TrainConfig, join_config: JoinConfig, folder: RunDirectory) -> Job:
+    """A joiner is sent the teacher's outputs. It opens only a teacher that it names, as a federated site must."""
+    if own_config.teacher:
+        if not job.config.teacher:
+            raise UserError("The run has no teacher. Leave out --teacher.")
+        teacher = open_teacher(dataclasses.replace(job.config, teacher=own_config.teacher), job.inputs)
+        theirs = join_config.identity.get("teacher")
+        if teacher.spec.model != theirs:
+            fix = "Give a copy of that one." if job.is_federated else "Leave out --teacher."
+            raise UserError(
+                f"The teacher here is {own_config.teacher} ({teacher.spec.model}), "
+                f"but the run's is {job.config.teacher} ({theirs}). {fix}"
+            )
+        if job.is_federated:
+            return job.with_teacher(teacher)
+    return job.with_teacher_targets(folder.path / "data/teacher") if job.config.teacher else job
 
 
 def _require_own_model(own_config: TrainConfig, join_config: JoinConfig) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,9 +30,12 @@ from atoll.scoring.prompts import EvalPrompts
 from atoll.training.adapter_options import adapter_notes
 from atoll.training.job.identity import fleet_key, run_identity
 from atoll.training.job.inputs import JobInputs
+from atoll.training.job.teacher import TeacherModel
 from atoll.training.objectives.base import Objective, make_objective
+from atoll.training.objectives.distill import Distill
 from atoll.training.optim.base import Optimizer, make_optimizer
 from atoll.training.optim.lr_schedule import learning_rate
+from atoll.training.teacher.targets import TeacherTargets
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,19 @@ class Job:
     """At a site that has joined, the name that the first site's data gave the run."""
     recorded_identity: dict[str, Any] | None = field(default=None, kw_only=True)
     """That of the run which this job continues. If its tokens have been corrected since, it still names the first."""
+    teacher: TeacherModel | None = field(default=None, kw_only=True)
+    """On an island that runs the teacher itself."""
+    teacher_targets: TeacherTargets | None = field(default=None, kw_only=True)
+
+    def with_teacher(self, teacher: TeacherModel) -> "Job":
+        targets = teacher.targets(self.corpus, self.eval_corpus)
+        return dataclasses.replace(self, teacher=teacher, teacher_targets=targets)
+
+    def with_teacher_targets(self, folder: Path) -> "Job":
+        """For an island that is given the teacher's outputs."""
+        corpora = [corpus.fingerprint for corpus in (self.corpus, self.eval_corpus) if corpus]
+        return dataclasses.replace(self, teacher_targets=TeacherTargets.open(folder, corpora))
+
     eval_prompts: EvalPrompts = field(default_factory=EvalPrompts, kw_only=True)
     """Those that `--metric` has completed."""
 
@@ -72,6 +89,8 @@ class Job:
 
     @cached_property
     def objective(self) -> Objective:
+        if self.teacher_targets:
+            return Distill.of(self.config, self.teacher_targets)
         return make_objective(self.config)
 
     @property
@@ -239,6 +258,9 @@ class Job:
             if self.shares:
                 sources = zip(self.shares, self.corpus.source_rows, strict=True)
                 data["data_weights"] = ", ".join(f"{share} from {rows} rows" for share, rows in sources)
+        if self.teacher_targets:
+            data["teacher"] = self.teacher_targets.spec.model
+            data |= self.config.distillation_settings
         return run_identity(self.config, self.model_id, data)
 
     @property

@@ -29,6 +29,7 @@ from atoll.training.job.inputs import (
     with_objective_from_columns,
 )
 from atoll.training.job.metric_prompts import with_metric_prompts
+from atoll.training.job.teacher import TeacherModel, open_teacher
 
 _ZO_LR_TIMES_PARAMETERS = 4000
 """A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
@@ -52,6 +53,7 @@ def prepare_job(
     config = with_adapter_options(config, folder)
     _check_quantized_base(config, folder)
     inputs = opener(config, folder)
+    teacher = open_teacher(config, inputs, weights) if config.teacher else None
     eval_data = _eval_data(config)
     resolved = _with_defaults(config, folder, inputs, eval_data)
     weights_hash = model_id(config.model or DEFAULT_MODEL, folder) if weights else ""
@@ -59,9 +61,18 @@ def prepare_job(
     is_chat = job.corpus.stats.format != "text"
     resolved = with_tokens_to_train(job.config, inputs.folder, inputs.model_config, inputs.tokenizer, is_chat)
     job = with_metric_prompts(dataclasses.replace(job, config=resolved), config.data, eval_data)
+    if teacher:
+        job = _with_pinned_teacher(job, teacher)
     if job.is_federated and not config.steps:
         job = _counted_in_rounds(job)
     return _evaluating_often(job) if config.patience and not config.eval_every else job
+
+
+def _with_pinned_teacher(job: Job, teacher: TeacherModel) -> Job:
+    name = job.config.teacher or ""
+    if name not in PRESETS:
+        name = _absolute(hub.at_commit(name, hub.commit_of(name, teacher.inputs.folder)))
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, teacher=name)).with_teacher(teacher)
 
 
 def with_lora_if_quantized(config: TrainConfig) -> TrainConfig:

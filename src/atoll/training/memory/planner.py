@@ -18,7 +18,7 @@ from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.device import best_seconds, free_memory, has_unified_memory, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
-from atoll.core.memory_model import fp32_tensor_bytes
+from atoll.core.memory_model import TeacherMemory, fp32_tensor_bytes
 from atoll.kernels.quantized.block_types import Q4_1, Q8_0, BlockType
 from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.kernels.select import select_training_backend
@@ -92,6 +92,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
         recompute=config.recompute,
         shards=shard_fractions(config),
         hot_experts=max_replicated_experts(config, model),
+        teacher=_teacher_memory(job),
         **options,
     )
 
@@ -252,6 +253,7 @@ def _fit_offloaded(
     )
     codec_bytes = accelerator_codec_bytes(config, demand.units.layout.size)
     demand = replace(demand, num_state_tensors=job.num_state_tensors, copies=copies, codec_bytes=codec_bytes)
+    demand = replace(demand, teacher=_teacher_memory(job))
     plan, peak_bytes = plan_offloading(config, meta_model, demand, budget, scratch, resident_bytes)
     state_bytes = demand.state_bytes(plan.tiers)
     sizing = replace(
@@ -306,6 +308,10 @@ def _beside_generation(job: Job, budget: MemoryBudget) -> MemoryBudget:
     reserved = generation_bytes(job)
     on_host = budget.host - reserved
     return MemoryBudget(budget.runtime + reserved, on_host, on_host if budget.device == budget.host else budget.device)
+
+
+def _teacher_memory(job: Job) -> TeacherMemory | None:
+    return job.teacher_targets.spec.sizes if job.teacher_targets else None
 
 
 def _longest_sample(job: Job) -> int:

@@ -96,6 +96,7 @@ def plan_sizes(
     budget: MemoryBudget | None = None,
     moments_on_disk: bool = False,
     hot_experts: int = 0,
+    teacher: memory_model.TeacherMemory | None = None,
 ) -> Sizing:
     """`model` may be on the meta device. `copies` are unsharded fp32 copies of the trained weights.
 
@@ -111,6 +112,8 @@ def plan_sizes(
     fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies) + codec_bytes
     fixed_bytes += hot_experts * _expert_replica_bytes(model, dtype)
     fixed_bytes += _buffer_bytes(model, is_cpu, shards, footprint)
+    if teacher:
+        fixed_bytes += _teacher_bytes(teacher, model, is_cpu, shards, longest_sample, batch_size)
     available = (budget.device if budget else USABLE_MEMORY_SHARE * free_bytes) - fixed_bytes
 
     saved_bytes = _saved_bytes_per_token(model, dtype, footprint, longest_sample) // shards.activations
@@ -198,6 +201,24 @@ def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardCounts, footprint: Acti
         total += _matmul_copy_bytes(embedding) // shards.activations
         total += num_blocks * footprint.per_micro_batch
     return int(total)
+
+
+def _teacher_bytes(
+    teacher: memory_model.TeacherMemory,
+    model: Any,
+    is_cpu: bool,
+    shards: ShardCounts,
+    longest_sample: int,
+    batch_size: float,
+) -> int:
+    """One process reads the teacher's outputs for a micro-batch at a time, and a layout for the whole step."""
+    vocab_size = len(model.get_input_embeddings().weight) // shards.activations
+    num_tokens = longest_sample * batch_size
+    if shards == ShardCounts():
+        num_tokens = min(num_tokens, max(longest_sample, micro_batch_tokens(is_cpu, False, 1)))
+    head_bytes = teacher.head_bytes(vocab_size, memory_model.logits_chunk_tokens(vocab_size, is_cpu), is_cpu)
+    # The outputs are copied twice on their way from the disk.
+    return head_bytes + int(3 * num_tokens * teacher.token_bytes)
 
 
 def _gathered_bytes(matrix: torch.Tensor) -> int:
