@@ -11,6 +11,11 @@ from atoll.config.options import read_toml
 from atoll.config.train import TrainConfig
 from atoll.training.job import prepare_job
 
+LABELED = [{"prompt": f"Q{n}", "completion": "a" * (n + 1), "label": n > 0} for n in range(5)]
+SHAREGPT_PAIRS = [
+    {"conversations": [{"from": "human", "value": f"Q{n}"}], "chosen": "a" * (n + 1), "rejected": "b"} for n in range(4)
+]
+
 
 def write(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -79,16 +84,19 @@ def test_a_joiner_gets_a_mix_of_pairs_from_the_run(train, fleet, tmp_path):
     assert_matches(tmp_path / "island1", train("alone", **options))
 
 
+def test_data_says_which_objective_the_columns_chose(model, command, tmp_path):
+    printed = command("data", model=model, data=write(tmp_path / "a.jsonl", LABELED))
+    assert "The objective is kto, with 4 desirable and 1 undesirable samples" in printed
+    assert "The first sample, which is undesirable" in printed
+    printed = command("data", model=model, data=write(tmp_path / "b.jsonl", SHAREGPT_PAIRS))
+    assert "Read 4 preference pairs" in printed and "The objective is dpo" in printed
+    assert printed.index("[[a") < printed.index("Its rejected sample") < printed.index("[[b")
+
+
 def as_if_auto_had_meant_sft(run):
     record = json.loads((run / "run.json").read_text())
     del record["start"]["defaults"]["objective"]
     (run / "run.json").write_text(json.dumps(record))
-
-
-LABELED = [{"prompt": f"Q{n}", "completion": "a" * (n + 1), "label": n > 0} for n in range(5)]
-SHAREGPT_PAIRS = [
-    {"conversations": [{"from": "human", "value": f"Q{n}"}], "chosen": "a" * (n + 1), "rejected": "b"} for n in range(4)
-]
 
 
 @pytest.mark.parametrize(("records", "objective"), [(LABELED, "kto"), (SHAREGPT_PAIRS, "dpo")])

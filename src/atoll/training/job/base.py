@@ -284,6 +284,8 @@ class Job:
                 "An earlier release of atoll began this run, and made other tokens or another loss mask of the same "
                 "data. It resumes with the corrected tokens, so the loss may jump."
             )
+        if self.corpus.kind != "samples":
+            notes.append(self._preference_note)
         if self.shares:
             notes += [source.sentence for source in self.sources]
         if self.eval_corpus:
@@ -302,6 +304,18 @@ class Job:
                 "trust_remote_code=True. A model that was trained without them starts worse, and needs tuning to heal."
             )
         return notes
+
+    @property
+    def _preference_note(self) -> str:
+        """The columns may have chosen the objective, so the user may not know it."""
+        note = f"The objective is {self.config.objective}"
+        if self.corpus.labels is None:
+            return f"{note}. --objective sft would train on the chosen responses alone."
+        num_desirable = int(self.corpus.labels.sum())
+        return (
+            f"{note}, with {num_desirable:,} desirable and {len(self.corpus) - num_desirable:,} undesirable samples. "
+            "--objective sft would train on the desirable ones alone."
+        )
 
     def learning_rate(self, step: int) -> float:
         index, run_step = self.place(step)
