@@ -17,6 +17,7 @@ from atoll.config.serve import DEFAULT_BATCH_TOKENS
 from atoll.core.device import upload
 from atoll.kernels.paged_batch import PagedBatch
 from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.kernels.reference.adamw8bit import AdamW8bitStep
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
@@ -360,6 +361,10 @@ class Backend(ABC):
 
         If the stacks lack some experts, those are chosen as `mlps.count`, and left out. No other choice may be that.
         """
+
+    @abstractmethod
+    def adamw8bit_update(self, weights: Tensor, gradients: Tensor, codes: Tensor, step: AdamW8bitStep) -> None:
+        """One step of AdamW, in place, on flat tensors. Each int16 of `codes` holds both moments of a weight."""
 
     @abstractmethod
     def try_compiling(self) -> None:

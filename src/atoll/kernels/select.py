@@ -35,9 +35,9 @@ def select_backend(
 def select_training_backend(
     device: torch.device, dtype: torch.dtype, kernels: str = "auto", say: Callable[[str], None] | None = None
 ) -> Backend:
-    """For `train` and `eval`, where `kernels` decides only how a CPU multiplies by quantized weights.
+    """For `train` and `eval`, where `kernels` decides only how a CPU runs quantized weights and 8-bit AdamW.
 
-    With torch they are dequantized, which is exact. With auto or native the matmuls are in int8.
+    With torch the weights are dequantized, which is exact. With auto or native the matmuls are in int8.
     """
     if device.type != "cpu" or kernels == "torch":
         return select_backend(device, dtype, "torch", say)

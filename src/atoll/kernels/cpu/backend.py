@@ -30,6 +30,7 @@ from atoll.kernels.cpu.linear import PackedLinear
 from atoll.kernels.cpu.paged_attention import NativePagedAttention
 from atoll.kernels.paged_batch import PagedBatch
 from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.kernels.reference.adamw8bit import AdamW8bitStep
 from atoll.kernels.reference.backend import ReferenceBackend
 
 _CACHE_LINE_BYTES = 64
@@ -95,7 +96,7 @@ class CpuBackend(ReferenceBackend):
 
 
 class Int8CpuBackend(CpuBackend):
-    """It multiplies by quantized weights in int8, in C. `get_native` is called only once it meets such a weight."""
+    """It has C kernels for quantized weights and 8-bit AdamW. `get_native` is called only once it needs one."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, get_native: Callable[[], library.NativeLibrary | None]
@@ -122,6 +123,15 @@ class Int8CpuBackend(CpuBackend):
         return (
             quantized.input_gradient(native, dy, weights) if native else super().quantized_input_gradient(dy, weights)
         )
+
+    def adamw8bit_update(self, weights: Tensor, gradients: Tensor, codes: Tensor, step: AdamW8bitStep) -> None:
+        native = self._get_native()
+        if native is None:
+            super().adamw8bit_update(weights, gradients, codes, step)
+            return
+        scales = library.CLogScale(*step.root), library.CLogScale(*step.ratio)
+        settings = library.CAdamW8bitStep(step.lr, step.gradient_scale, *scales)
+        native.call("adamw8bit", weights, gradients, codes, len(weights), step.coefficients, settings)
 
     def _kernels_for(self, x: Tensor, weights: Sequence[QuantizedTensor]) -> library.NativeLibrary | None:
         return self._get_native() if x.is_cpu and not self._is_exact and quantized.has_kernels(weights) else None

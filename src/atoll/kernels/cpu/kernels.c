@@ -9,6 +9,7 @@
 #include "block_gradient.h"
 #include "matmul.h"
 #include "attention.h"
+#include "adamw8bit.h"
 
 // A norm, then attention or a gated MLP, then the matmul that is added to the residual stream.
 typedef struct {

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,14 @@ class CSublayer(ctypes.Structure):
         + _fields(c_void_p, "attention norm query_norm key_norm")
         + _fields(c_float, "epsilon factor")
     )
+
+
+class CLogScale(ctypes.Structure):
+    _fields_ = _fields(c_float, "offset") + _fields(c_int32, "offset_bits stride max_code")
+
+
+class CAdamW8bitStep(ctypes.Structure):
+    _fields_ = _fields(c_float, "lr gradient_scale") + _fields(CLogScale, "root ratio")
 
 
 class KernelsUnavailable(Exception):

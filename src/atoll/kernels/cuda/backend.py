@@ -25,6 +25,7 @@ from atoll.kernels.quantized.expanded import expanded_input_gradient, expanded_l
 from atoll.kernels.quantized.int4 import Int4Linear, fits_int4, int4_bytes
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.quantized.trials import int4_matmul_passes
+from atoll.kernels.reference.adamw8bit import AdamW8bitStep
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
@@ -183,6 +184,13 @@ class CudaBackend(ReferenceBackend):
         if fits and self._passes("grouped_mm", trials.grouped_mm, self.dtype):
             return experts.mix_experts(self, self.dequantizer, x, chosen, weights, mlps)
         return super().mix_experts(x, chosen, weights, mlps)
+
+    def adamw8bit_update(self, weights: Tensor, gradients: Tensor, codes: Tensor, step: AdamW8bitStep) -> None:
+        trial = partial(trials.adamw8bit, self.device)
+        if self.capability >= AMPERE and self.checks.passes("adamw8bit", (), torch.float32, trial):
+            triton_kernels().adamw8bit.update(weights, gradients, codes, step)
+        else:
+            super().adamw8bit_update(weights, gradients, codes, step)
 
     def try_compiling(self) -> None:
         """Nothing is left to compile: wherever `torch.compile` could run, the Triton kernels do."""

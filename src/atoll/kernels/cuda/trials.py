@@ -4,6 +4,7 @@ A trial's arguments after the device are the kernel's variant. The other sizes a
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 
 from atoll.kernels.base import LogitSettings, PackedSequences
 from atoll.kernels.cuda.attention import MaskKind, VarlenCall, VarlenKernel
+from atoll.kernels.reference.adamw8bit import MAX_ROOT_CODE, ROOT_BITS, AdamW8bitStep
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.reference.tiled_attention import AttentionBlock, ScoreSettings, empty_accumulator
 
@@ -26,6 +28,7 @@ _EPS = 0.25
 """Large enough to show if it is left out."""
 _SEQUENCE_LENGTHS = (1, 131, 18, 67)
 _GROUP_SIZES = (13, 0, 1, 150, 0)
+_FLAT_VALUES = 4099
 
 
 def triton_kernels() -> Any:
@@ -103,6 +106,31 @@ def rope(device: torch.device, layouts: Sequence[tuple[Any, ...]], is_backward: 
         on_device.append(memory.to(device).as_strided(sizes, strides))
     fast = triton_kernels().rope.rotate(on_device[:3], on_device[3], on_device[4], is_backward)
     return _pairs(fast, _REFERENCE.rope_qkv(on_host[:3], on_host[3], on_host[4], is_backward))
+
+
+def adamw8bit(device: torch.device) -> Pairs:
+    random = _Random()
+    weights = torch.zeros(_FLAT_VALUES, device=_CPU)
+    codes = torch.zeros(_FLAT_VALUES, dtype=torch.int16, device=_CPU)
+    first, second = (
+        AdamW8bitStep.of(0.5, 0.25, (0.9, 0.95), _EPS, torch.tensor(count, device=_CPU)) for count in (0.0, 1.0)
+    )
+    _REFERENCE.adamw8bit_update(weights, random(torch.float32, _FLAT_VALUES), codes, first)
+    gradients = random(torch.float32, _FLAT_VALUES)
+    fast_weights, fast_gradients, fast_codes, coefficients = _on(device, weights, gradients, codes, second.coefficients)
+    triton_kernels().adamw8bit.update(
+        fast_weights, fast_gradients, fast_codes, replace(second, coefficients=coefficients)
+    )
+    _REFERENCE.adamw8bit_update(weights, gradients, codes, second)
+    yield fast_weights, weights
+
+    # A difference in the last bit may round a few moments to the neighboring code.
+    fast_codes = fast_codes.cpu()
+    ratio_errors = (fast_codes >> ROOT_BITS) - (codes >> ROOT_BITS)
+    root_errors = (fast_codes & MAX_ROOT_CODE) - (codes & MAX_ROOT_CODE)
+    errors = torch.maximum(ratio_errors.abs(), root_errors.abs())
+    is_excused = (errors == 1) & (errors.count_nonzero() < _FLAT_VALUES // 100)
+    yield torch.where(is_excused, codes, fast_codes), codes
 
 
 def swiglu(device: torch.device, width: int, dtype: torch.dtype) -> Pairs:

@@ -30,7 +30,7 @@ from atoll.kernels.base import (
 )
 from atoll.kernels.paged_batch import PagedBatch
 from atoll.kernels.quantized.tensor import QuantizedTensor, chunked_input_gradient, chunked_linear
-from atoll.kernels.reference import experts, kv_pages, packed_attention, paged_attention, pointwise, softmax
+from atoll.kernels.reference import adamw8bit, experts, kv_pages, packed_attention, paged_attention, pointwise, softmax
 from atoll.kernels.reference.linear import Int8Linear, PlainLinear, QuantizedLinear, WeightOnlyInt8Linear
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
@@ -46,6 +46,7 @@ class ReferenceBackend(Backend):
     swiglu = staticmethod(pointwise.swiglu)
     swiglu_backward = staticmethod(pointwise.swiglu_backward)
     mix_experts = experts.mix_experts
+    adamw8bit_update = staticmethod(adamw8bit.update)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)

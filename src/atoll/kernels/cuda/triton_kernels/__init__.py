@@ -7,6 +7,6 @@ The kernels compute in fp32 and let infinity and NaN through. Widths are compile
 is not, so one trial covers all calls of a model. Tensors must be `dense`, unless a function says otherwise.
 """
 
-from atoll.kernels.cuda.triton_kernels import dequantize, norm, rope, softmax, swiglu
+from atoll.kernels.cuda.triton_kernels import adamw8bit, dequantize, norm, rope, softmax, swiglu
 
-__all__ = ["dequantize", "norm", "rope", "softmax", "swiglu"]
+__all__ = ["adamw8bit", "dequantize", "norm", "rope", "softmax", "swiglu"]
