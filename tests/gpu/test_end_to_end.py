@@ -102,6 +102,8 @@ def exact_sync(preset, dtype=FP32, prepare=(), recipe=None, on_mps=False, **opti
 # SGD shows a wrong factor in any gradient, which AdamW would hide. The clip acts at every step.
 TRAIN = {"steps": 2, "batch": 4, "optimizer": "sgd", "lr": 0.5, "clip": 0.5, "weight_decay": 0.01, "holdout": 2}
 ADAMW = {"optimizer": "adamw", "lr": 0.003, "steps": 3}
+ADAMW_8BIT = ADAMW | {"optimizer": "adamw8bit"}
+MUON = ADAMW | {"optimizer": "muon"}
 LORA = {"lora": 4}
 QLORA = LORA | {"kernels": "torch"}
 """The CPU's own kernels would quantize the activations."""
@@ -122,6 +124,10 @@ TRAINING = [
     Case("recompute and accumulation", {"recompute": "all", "micro_tokens": 128}, layers=2),
     Case("sweep", recipe=SWEEP),
     Case("zeroth order", recipe=ZEROTH_ORDER, dtypes=(FP32,), is_lossy=True, on_mps=True),
+    Case("adamw8bit", recipe=ADAMW_8BIT, dtypes=(FP32,), is_lossy=True, on_mps=True),
+    Case("muon", recipe=MUON, is_lossy=True, on_mps=True),
+    offloaded("offloaded muon", MUON, (FP32,), weights="host", optimizer="host"),
+    layout("fsdp=2", "muon", (FP32,), recipe=MUON),
     Case("experts", family="mixtral"),
     Case("unpacked", family="lfm2", layers=2),
     offloaded("offloaded to disk", dtypes=BOTH, on_mps=True),
@@ -171,6 +177,7 @@ RESUMING = [
     Case("full", recipe=ADAMW, dtypes=BOTH, on_mps=True),
     offloaded("offloaded", ADAMW, weights="host", optimizer="host", activations="recomputed"),
     layout("fsdp=2", recipe=ADAMW),
+    offloaded("offloaded adamw8bit", ADAMW_8BIT, weights="device", optimizer="host"),
 ]
 
 GENERATION = [

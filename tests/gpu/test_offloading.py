@@ -14,6 +14,7 @@ from results import assert_matches, wait
 from tiers import force, forced
 
 from atoll.core import device_copies, staging
+from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.parallel.offload.prefetcher import Prefetcher
 from atoll.training.memory import planner
 from atoll.training.optim import adamw
@@ -139,9 +140,9 @@ def test_clipping_reaches_adamws_moments(kind, device, monkeypatch):
     monkeypatch.setattr(adamw, "_MPS_CHUNK_VALUES", 3000)
 
     def two_steps(where):
-        optimizer = FlatOptimizer(
-            adamw.AdamW(clip=1.0), torch.ones(10_000, device=where), torch.empty(10_000, device=where), ()
-        )
+        weights = torch.ones(10_000, device=where)
+        backend = ReferenceBackend(weights.device, torch.float32)
+        optimizer = FlatOptimizer(adamw.AdamW(clip=1.0), weights, torch.empty_like(weights), (), backend)
         norms = []
         for size in (100.0, 1e-3):
             optimizer.gradients.copy_(size * torch.linspace(-1, 2, 10_000))

@@ -81,5 +81,5 @@ def test_the_examples_train_as_plain_pytorch_does(options, plugins, expected, st
 
 
 def test_an_unknown_part_is_refused_with_the_known_ones(command, recipe):
-    assert "Give one of adamw, sgd, zo." in command("train", code=2, **recipe, optimizer="momentum")
+    assert "Give one of adamw, adamw8bit, muon, sgd, zo." in command("train", code=2, **recipe, optimizer="momentum")
     assert "Use atoll rl" in command("train", code=2, **recipe, objective="grpo")

@@ -217,6 +217,19 @@ TRAINING = (
 NEW_RUN = (
     *QUANTIZATION,
     *(
+        Refusal(given(option), "It is a setting of AdamW.", _LEAVE_OUT, beside=chosen("optimizer", "sgd", "zo"))
+        for option in ("adam_beta1", "adam_beta2", "adam_epsilon")
+    ),
+    Refusal(
+        given("muon_momentum"), "AdamW's momentum is --adam-beta1.", _LEAVE_OUT, needs=(chosen("optimizer", "muon"),)
+    ),
+    Refusal(
+        given("min_lr"),
+        "A constant learning rate does not decay.",
+        "Give --schedule cosine or linear, or leave it out.",
+        beside=chosen("schedule", "constant"),
+    ),
+    *(
         Refusal(feature, "It belongs to zeroth-order training.", _LEAVE_OUT, needs=(ZEROTH_ORDER,))
         for feature in (given("zo_epsilon"), given("zo_directions"), given("zo_parallel"), _BYTE_SYNC)
     ),

@@ -98,5 +98,5 @@ class PartFolder:
         return sys.modules[module_name]
 
 
-OPTIMIZERS = PartFolder("optim", "--optimizer", ("base", "flat", "lr_schedule", "scheduled"))
+OPTIMIZERS = PartFolder("optim", "--optimizer", ("base", "flat", "lr_schedule", "matrices", "scheduled"))
 OBJECTIVES = PartFolder("objectives", "--objective", ("base", "preference"))

@@ -38,7 +38,7 @@ class ProbedRunOptions:
     """Model for which to say whether it fits, and whether the links can carry its gradients. No weights are read."""
     data: Sources | None = None
     """With --model, the data that gives the sequence lengths. Without it, each sample has --seq-len tokens."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
     """Optimizer whose state is counted."""
     trust_remote_code: bool = TrainConfig.trust_remote_code
     columns: Text | None = TrainConfig.columns

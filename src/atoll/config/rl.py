@@ -141,7 +141,8 @@ class RlConfig(
     warmup: NotNegative = 0.0
     schedule: Schedule = "constant"
     optimizer: Text = "adamw"
-    """Optimizer: adamw, sgd, or a plug-in in ATOLL_PLUGINS. sgd keeps no state, and needs a far higher --lr."""
+    """Optimizer: adamw, adamw8bit, muon, sgd, or a plug-in in ATOLL_PLUGINS. sgd keeps no state, and needs a far
+    higher --lr."""
     eval_data: Sources | None = None
     """Validation prompts, on which the reward is measured before and after training."""
     memory: Size | None = None

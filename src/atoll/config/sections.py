@@ -32,6 +32,8 @@ from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 
 NO_TOKENS = "none"
 """The value of `--train-tokens` that names no token."""
+OPTIMIZER_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.95, "adam_epsilon": 1e-8, "muon_momentum": 0.95}
+"""What these options stand for when they are not given."""
 
 SeqLen = Annotated[int, Field(ge=2, le=2**24)]
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
@@ -40,6 +42,7 @@ LayoutText = Annotated[Text, Field(max_length=256)]
 Overlong = Literal["cut", "drop"]
 Recomputation = Literal["auto", "all", "none"]
 Schedule = Literal["cosine", "linear", "constant"]
+DecayRate = Annotated[float, Field(ge=0, lt=1)]
 
 if TYPE_CHECKING:
     SyncName = str
@@ -161,9 +164,9 @@ class CompileOptions(ComputeOptions):
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions(ComputeOptions):
     kernels: Literal["auto", "native", "torch"] = "auto"
-    """Kernels of the inference engine, and of quantized weights in train and eval. auto uses atoll's own where it can:
-    C kernels on a CPU with a C compiler, or Triton kernels and CUDA graphs on an NVIDIA GPU of sm_80 (A100, RTX 30) or
-    later. The C kernels multiply quantized weights in int8, and torch dequantizes them, which is exact."""
+    """Kernels of the inference engine, and of quantized weights and adamw8bit in training. auto uses atoll's own where
+    it can: C kernels on a CPU with a C compiler, or Triton kernels and CUDA graphs on an NVIDIA GPU of sm_80 (A100, RTX
+    30) or later. The C kernels multiply quantized weights in int8, and torch dequantizes them, which is exact."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +215,9 @@ class ScheduleOptions:
     warmup: Recipe[NotNegative] = 0.05
     """Warm-up steps of the learning rate. A value below 1 is a fraction of all steps."""
     schedule: Recipe[Schedule] = "cosine"
-    """Learning rate schedule after the warm-up. cosine and linear decay to a tenth of --lr."""
+    """Learning rate schedule after the warm-up. cosine and linear decay to --min-lr."""
+    min_lr: FleetWide[NotNegative | None] = None
+    """Learning rate at the end of a cosine or linear --schedule. By default a tenth of --lr."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,8 +225,17 @@ class OptimizerOptions:
     title: ClassVar[str] = "Optimizer and learning rate"
 
     optimizer: Recipe[Text] = "adamw"
-    """Optimizer: adamw, sgd, zo, or a plug-in in ATOLL_PLUGINS. zo (zeroth order) needs only forward passes, and
-    islands then exchange a few numbers a step."""
+    """Optimizer: adamw, adamw8bit, muon, sgd, zo, or a plug-in in ATOLL_PLUGINS. adamw8bit keeps a quarter of AdamW's
+    state. muon orthogonalizes the updates of hidden matrices. zo (zeroth order) needs only forward passes, and islands
+    then exchange a few numbers a step."""
+    adam_beta1: FleetWide[DecayRate | None] = None
+    """Decay rate of AdamW's first moment. By default 0.9."""
+    adam_beta2: FleetWide[DecayRate | None] = None
+    """Decay rate of AdamW's second moment. By default 0.95."""
+    adam_epsilon: FleetWide[Annotated[float, Field(ge=1e-20, le=1)] | None] = None
+    """Added to the denominator of AdamW's update. By default 1e-8."""
+    muon_momentum: FleetWide[DecayRate | None] = None
+    """Nesterov momentum of --optimizer muon. By default 0.95."""
     weight_decay: Recipe[NotNegative] = 0.0
     """Decoupled weight decay, applied to matrices only."""
     clip: Recipe[NotNegative] = 1.0

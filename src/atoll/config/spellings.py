@@ -42,6 +42,7 @@ SPELLINGS = (
     Spelling("lr", "learning_rate", "learning_rate"),
     Spelling("warmup", "warmup_steps", "warmup_steps warmup_ratio", note="A value below 1 is a fraction of all steps."),
     Spelling("schedule", "lr_scheduler_type", "lr_scheduler"),
+    Spelling("min_lr", "min_lr_rate", "cosine_min_lr_ratio", note="It is the learning rate itself, not a ratio."),
     Spelling("optimizer", "optim"),
     Spelling("clip", "max_grad_norm", "max_grad_norm"),
     Spelling("lora", "use_peft lora_r", "adapter lora_r", note="Give it the LoRA rank, such as 16."),

@@ -7,10 +7,11 @@ import re
 from typing import Any
 
 from atoll.config.options import flag, make
+from atoll.config.sections import OPTIMIZER_DEFAULTS
 from atoll.config.train import TrainConfig, check_new_run
 from atoll.core.errors import UserError
 
-SWEPT = ("lr", "weight_decay", "clip", "warmup", "schedule")
+SWEPT = ("lr", "weight_decay", "clip", "warmup", "schedule", "min_lr", *OPTIMIZER_DEFAULTS)
 MAX_RUNS = 64
 _HOW_TO_WRITE = "Write it as lr=1e-4,3e-4, or for every combination as 'lr=1e-4,3e-4 weight-decay=0,0.1'."
 

@@ -70,6 +70,9 @@ class TrainConfig(
             object.__setattr__(self, "objective", "distill")
         if self.optimizer == "zo" and self.dtype == "auto":  # bf16 would round much of a perturbation away.
             object.__setattr__(self, "dtype", "float32")
+        # Each run of a sweep is checked with its own values.
+        if self.lr is not None and (self.min_lr or 0) > self.lr and not self.sweep:
+            raise UserError(f"--min-lr {self.min_lr:g} is above the peak, --lr {self.lr:g}. Lower it, or raise --lr.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
         if not re.fullmatch(rf"{NO_TOKENS}|\d{{1,9}}(,\d{{1,9}})*", self.train_tokens or NO_TOKENS, re.ASCII):

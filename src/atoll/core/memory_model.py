@@ -22,6 +22,10 @@ _MIN_CHUNK_TOKENS = 256
 _ACCELERATOR_CHUNK_FACTOR = 8
 _SUMMARY_COPIES = 8
 """Of the `summarized_logits`, in forward and backward."""
+_CPU_MATRIX_BATCH_VALUES = 2**20
+_ACCELERATOR_MATRIX_BATCH_VALUES = 2**24
+_MATRIX_UPDATE_TENSORS = 6
+"""The directions, two iterates, two Gram matrices, and the last batch's updates."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class StateShards:
 UNSHARDED = StateShards()
 
 
-def num_state_tensors(num_optimizer_states: int, num_runs: int, has_reference: bool, is_sharded: bool) -> int:
+def num_state_tensors(num_optimizer_states: float, num_runs: int, has_reference: bool, is_sharded: bool) -> float:
     """How many fp32 tensors of the trained weights' size an executor keeps, besides the weights and the gradient.
 
     Each run of a sweep has its own weights and optimizer state. A reference model has only weights.
@@ -51,9 +55,19 @@ def num_state_tensors(num_optimizer_states: int, num_runs: int, has_reference: b
     return num_runs * num_optimizer_states + weight_copies
 
 
-def fp32_tensor_bytes(num_weights: Count, num_tensors: int, num_shards: int = 1) -> Count:
+def fp32_tensor_bytes(num_weights: Count, num_tensors: float, num_shards: int = 1) -> int:
     """A rank's bytes of tensors with one fp32 value per weight, such as optimizer state or copies of the weights."""
-    return FP32_BYTES * num_weights * num_tensors // num_shards
+    return int(FP32_BYTES * num_weights * num_tensors // num_shards)
+
+
+def matrix_batch_values(is_cpu: bool) -> int:
+    """Muon takes matrices of one shape together, up to so many values. A larger matrix is a batch of its own."""
+    return _CPU_MATRIX_BATCH_VALUES if is_cpu else _ACCELERATOR_MATRIX_BATCH_VALUES
+
+
+def matrix_update_bytes(batch_values: Count, num_ranks: int) -> int:
+    """Muon's temporaries for its largest batch. Under a layout, a rank may also hold a batch for each other rank."""
+    return fp32_tensor_bytes(batch_values, _MATRIX_UPDATE_TENSORS + (num_ranks if num_ranks > 1 else 0))
 
 
 def frozen_weight_bytes(num_weights: Count, itemsize: Count, shards: StateShards = UNSHARDED) -> Count:
@@ -68,7 +82,7 @@ def trained_weight_bytes(
     The fp32 master weights and their gradient are sharded like the optimizer state. Weights or gradients that are
     sharded over fewer ranks take a second, larger tensor: the weights in the compute dtype, the gradient in fp32.
     """
-    num_bytes = fp32_tensor_bytes(num_weights, 2 if has_gradient else 1, shards.optimizer)
+    num_bytes: Count = fp32_tensor_bytes(num_weights, 2 if has_gradient else 1, shards.optimizer)
     if shards.weights < shards.optimizer:
         num_bytes += itemsize * num_weights // shards.weights
     if has_gradient and shards.gradients < shards.optimizer:
@@ -85,7 +99,7 @@ def working_copy_bytes(num_weights: Count, itemsize: int, is_cpu: bool) -> Count
     return num_weights * (itemsize if has_working_copy(itemsize, is_cpu) else 0)
 
 
-def checkpoint_bytes(num_trainable: Count, num_other_tensors: int) -> Count:
+def checkpoint_bytes(num_trainable: Count, num_other_tensors: float) -> int:
     """A checkpoint holds the trained weights and so many other tensors of their size."""
     return fp32_tensor_bytes(num_trainable, 1 + num_other_tensors)
 

@@ -19,7 +19,7 @@ class Staging:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._copier = make_copier(device)
-        self._buffers: dict[int, Tensor] = {}
+        self._buffers: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def through(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
         """Yield matching chunks of the `sources`, on the device, with their offset.
@@ -37,7 +37,7 @@ class Staging:
             span = slice(start, start + chunk_values)
             chunks = [source[span] for source in sources]
             for index in staged:
-                chunks[index] = self._buffer(index, len(chunks[index]))
+                chunks[index] = self._buffer(index, chunks[index])
             with self._copier.order() as order:
                 for index in staged:
                     self._copier.upload(chunks[index], sources[index][span])
@@ -48,10 +48,11 @@ class Staging:
                     if not in_place[index]:
                         self._copier.download_into(target[span], chunks[index])
 
-    def _buffer(self, index: int, size: int) -> Tensor:
-        if index not in self._buffers or len(self._buffers[index]) < size:
-            self._buffers[index] = torch.empty(size, device=self._device)
-        return self._buffers[index][:size]
+    def _buffer(self, index: int, like: Tensor) -> Tensor:
+        key = index, like.dtype
+        if key not in self._buffers or len(self._buffers[key]) < len(like):
+            self._buffers[key] = torch.empty(len(like), dtype=like.dtype, device=self._device)
+        return self._buffers[key][: len(like)]
 
     def _is_usable_in_place(self, source: Tensor, destination: Tensor) -> bool:
         is_resident = source.device == self._device and not mapped.is_mapped(source)

@@ -94,8 +94,16 @@ class ModelShard:
 
     def views(self, flat: Tensor) -> list[tuple[ShardSlice, Tensor]]:
         """The trained slices of a tensor that is laid out as the master weights are."""
+        return [(each, flat[span]) for each, span in self.trained_spans()]
+
+    def trained_spans(self) -> list[tuple[ShardSlice, slice]]:
+        """The trained slices, each with its span of the master weights."""
         offsets = self.fsdp.offsets
-        return [(each, flat[offsets[unit] :][span]) for each, unit, span in self.slices if each.trained]
+        return [
+            (each, slice(offsets[unit] + span.start, offsets[unit] + span.stop))
+            for each, unit, span in self.slices
+            if each.trained
+        ]
 
     def _make_routing(self, model: Any, gradient_scales: dict[str, float | None]) -> Routing | None:
         routing = Routing.of(model, self.plan.has_balance_loss, self.backend.device)

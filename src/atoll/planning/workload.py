@@ -10,7 +10,7 @@ from atoll.config.plan import PlanConfig
 from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core.memory_model import TeacherMemory
-from atoll.planning.cost.setup import DEFAULT_OPTIMIZER_STATES, StepWorkload
+from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.hardware.machines import Cluster
 from atoll.planning.read_model import planned_model
 from atoll.planning.shape import ModelShape
@@ -86,7 +86,6 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         lora_rank=config.lora or 0,
         trains_embeddings=config.train_embeddings or not config.lora,
         is_zeroth_order=is_zeroth_order,
-        num_optimizer_states=_num_optimizer_states(config),
         num_runs=len(variants(config.as_training())) if config.sweep else 1,
         has_reference=_has_reference(config),
         teacher=_teacher_memory(config, cluster),
@@ -94,16 +93,34 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
         has_balance_loss=shape.has_balance_loss and config.balance != "none" and not is_zeroth_order,
     )
-    return RunWorkload(work, batch, seq_len, steps, _notes(config, shape, batch, seq_len))
+    return RunWorkload(_with_optimizer(work, config), batch, seq_len, steps, _notes(config, shape, batch, seq_len))
 
 
-def _num_optimizer_states(config: PlanConfig) -> int:
+def _with_optimizer(work: StepWorkload, config: PlanConfig) -> StepWorkload:
     # Loading an optimizer or an objective imports torch, which a plan with the defaults does without.
     if config.optimizer == TrainConfig.optimizer:
-        return DEFAULT_OPTIMIZER_STATES
-    from atoll.training.optim.base import make_optimizer
+        return work
+    from atoll.training.optim.base import MatrixOptimizer, make_optimizer
 
-    return len(make_optimizer(config).state_names)
+    optimizer = make_optimizer(config)
+    if not isinstance(optimizer, MatrixOptimizer):
+        return replace(work, num_optimizer_states=optimizer.state_size(hidden_share=0))
+    matrices = _trained_matrices(work)
+    num_hidden = sum(count * rows * columns for count, rows, columns in matrices)
+    return replace(
+        work,
+        num_optimizer_states=optimizer.state_size(min(num_hidden / work.num_trainable, 1)),
+        update_flops=sum(count * optimizer.transform_flops(rows, columns) for count, rows, columns in matrices),
+        largest_updated_matrix=max((rows * columns for _, rows, columns in matrices), default=0),
+    )
+
+
+def _trained_matrices(work: StepWorkload) -> list[tuple[float, int, int]]:
+    """The count, rows and columns of each kind in the model's blocks."""
+    matrices = [(work.shape.num_blocks * each.count, each.outer, each.inner) for each in work.shape.matrices]
+    if not work.lora_rank:
+        return matrices
+    return [(count, side, work.lora_rank) for count, *sides in matrices for side in sides]
 
 
 def _has_reference(config: PlanConfig) -> bool:

@@ -21,6 +21,7 @@ from atoll.training.adapter_options import adapters, with_adapter_options
 from atoll.training.job import open_inputs
 from atoll.training.memory.sizing import RUNTIME_BYTES, Sizing, plan_sizes
 from atoll.training.optim.base import make_optimizer
+from atoll.training.optim.matrices import state_size, update_bytes
 
 _LORA_RANK = 16
 
@@ -77,6 +78,7 @@ class ProbeWorkload:
     def _plan_sizes(self, trained: _TrainedModel, hardware: Hardware, result: ProbeResult) -> Sizing:
         config = trained.config
         in_16_bits = hardware.compute.half_precision_flops if config.dtype == "auto" else config.dtype != "float32"
+        optimizer = make_optimizer(config)
         return plan_sizes(
             trained.model,
             # Sizing asks only whether it is a CPU, and this machine may lack the other's kind.
@@ -84,7 +86,8 @@ class ProbeWorkload:
             torch.bfloat16 if in_16_bits else torch.float32,
             free_bytes=hardware.free_memory_bytes,
             longest_sample=self._max_length,
-            num_state_tensors=len(make_optimizer(config).state_names),
+            num_state_tensors=state_size(optimizer, trained.model),
+            update_bytes=update_bytes(optimizer, trained.model, hardware.compute.device == "cpu"),
             copies=1 if len(result.usable) > 1 else 0,
             micro_tokens=config.micro_tokens,
             recompute=config.recompute,

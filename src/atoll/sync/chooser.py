@@ -125,4 +125,7 @@ class SyncChooser:
     def _average_over_islands(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             # Through a copy, which a lost peer can spoil at no cost.
-            tensor.copy_(self._link.all_reduce(tensor / self._link.size).wait())
+            if tensor.is_floating_point():
+                tensor.copy_(self._link.all_reduce(tensor / self._link.size).wait())
+            else:  # Quantized state has no mean, so all take the first island's.
+                tensor.copy_(self._link.send(tensor.clone(), 0, range(1, self._link.size)).wait())

@@ -153,7 +153,7 @@ class TrainState:
             tensors["weights"] |= trained.views(shared)
             moments = tensors["optimizer"]
             tensors["optimizer"] = {
-                name: allocator.clone(tensor, torch.bfloat16) if tensor.ndim else tensor
+                name: allocator.clone(tensor, torch.bfloat16) if tensor.ndim and tensor.is_floating_point() else tensor
                 for name, tensor in moments.items()
             }
         sync_metadata, tensors["sync"] = self.in_flight.state(common=for_follower)

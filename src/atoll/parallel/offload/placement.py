@@ -56,12 +56,14 @@ class MemoryDemand:
     has_masks: bool
     """Whether the model makes a square attention mask for each sample."""
     is_cpu: bool
-    num_state_tensors: int = 0
+    num_state_tensors: float = 0
     copies: int = 0
     """Further fp32 copies of the trained weights, in memory. Whatever makes them needs the weights there too."""
     codec_bytes: int = 0
     """What compression takes on an accelerator that holds the trained weights."""
     teacher: TeacherMemory | None = None
+    update_bytes: int = 0
+    """The temporaries of an optimizer step. Beside an accelerator, they pass through the host too."""
 
     @property
     def frozen_values(self) -> int:
@@ -129,13 +131,14 @@ class MemoryDemand:
         device = state["device"] + slots + max(in_block, in_head) + placement.round_tokens * per_token
         if has_backward and placement.activations == "kept":
             device += self.activation_bytes(placement)
-        host = state["host"] + _STAGING_BYTES
+        host = state["host"] + _STAGING_BYTES + self.update_bytes
         if self.is_cpu:
             return device + host, 0
 
         # A chunk of weights on its way in, and one of each kind of optimizer state.
         chunk_values = min(DEVICE_CHUNK_VALUES, units.slot_size(trained_only=False))
         device += fp32_tensor_bytes(chunk_values, 1 + self.num_state_tensors)
+        device += self.update_bytes
         if placement.weights == "device":
             device += self.codec_bytes
         return device, host + _NUM_COPIERS * PINNED_BYTES

@@ -83,6 +83,12 @@ class PipelineMemory:
             num_micro_batches = setup.num_micro_batches if degrees.size > 1 else 1
             self._teacher_outputs = work.teacher.token_bytes * tokens * num_micro_batches
         self._activations = _micro_batch_activations(work, setup, machine.itemsize, tokens)
+        self._update = 0
+        if work.largest_updated_matrix:
+            batch_values = min(memory_model.matrix_batch_values(machine.is_cpu), work.num_trainable)
+            self._update = memory_model.matrix_update_bytes(
+                max(batch_values, work.largest_updated_matrix), degrees.size
+            )
 
     def of_rank(self, rank: int) -> RankMemory:
         setup = self._setup
@@ -95,7 +101,7 @@ class PipelineMemory:
         fixed = MemoryBreakdown(
             state=self._other_state + num_embeddings * self._embedding_state,
             activations=self._activations.working + self._teacher_outputs,
-            buffers=self._gathered_per_weight * largest_unit + (self._logits if has_head else 0),
+            buffers=self._gathered_per_weight * largest_unit + (self._logits if has_head else 0) + self._update,
             runtime=self._machine.runtime_bytes,
         )
 

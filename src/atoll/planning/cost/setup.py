@@ -27,7 +27,12 @@ class StepWorkload:
     lora_rank: int = 0
     trains_embeddings: bool = True
     is_zeroth_order: bool = False
-    num_optimizer_states: int = DEFAULT_OPTIMIZER_STATES
+    num_optimizer_states: float = DEFAULT_OPTIMIZER_STATES
+    """In fp32 tensors of the trained weights' size."""
+    update_flops: float = 0.0
+    """Of the matmuls in an optimizer step, such as Muon's. An island's ranks divide them."""
+    largest_updated_matrix: int = 0
+    """Its number of weights, if the optimizer updates matrices as a whole."""
     num_runs: int = 1
     """More than one in a sweep."""
     has_reference: bool = False
@@ -54,7 +59,7 @@ class StepWorkload:
         """A rank's LoRA weights in one block."""
         return self.lora_rank * sum((m.outer + m.inner_shard(tp)) * m.count for m in self.shape.matrices)
 
-    def num_state_tensors(self, is_sharded: bool) -> int:
+    def num_state_tensors(self, is_sharded: bool) -> float:
         return memory_model.num_state_tensors(self.num_optimizer_states, self.num_runs, self.has_reference, is_sharded)
 
 

@@ -286,7 +286,8 @@ def _optimizer_s(work: StepWorkload, setup: Setup, machine: Machine, num_blocks:
     bytes_per_weight = FP32_BYTES * (3 + 2 * (1 + work.num_optimizer_states)) / degrees.sharers
     if setup.gradient_shards < degrees.sharers:
         bytes_per_weight += FP32_BYTES / setup.gradient_shards
-    return num_weights * bytes_per_weight / machine.memory_bytes_per_s
+    matmul_s = work.update_flops / degrees.size / machine.matmul_flops
+    return num_weights * bytes_per_weight / machine.memory_bytes_per_s + matmul_s
 
 
 def _embedding_cost(

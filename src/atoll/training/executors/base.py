@@ -1,7 +1,7 @@
 """The interfaces of executors and of the weights that they train."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from atoll.core.flat_index import FlatIndex
 from atoll.models.routing import Routing
 from atoll.models.token_loss import TOKEN_INDEX, TokenTotals
 from atoll.sync.base import Replica, with_prefix
@@ -79,6 +80,8 @@ class ParamStore(ABC):
 
     replica: Replica
     """The store as whole flat tensors, which checkpoints and other islands read and write."""
+    state_layouts: Mapping[str, FlatIndex] = {}
+    """For each flat tensor of `replica.optimizer`, the parameters whose state it holds."""
 
     @abstractmethod
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
@@ -96,7 +99,7 @@ class ParamStore(ABC):
         self.apply_deferred()
         named: dict[str, Tensor] = {}
         for kind, flat in self.replica.optimizer.items():
-            named |= with_prefix(kind, self.replica.layout.views(flat)) if flat.ndim else {kind: flat}
+            named |= with_prefix(kind, self.state_layouts[kind].views(flat)) if flat.ndim else {kind: flat}
         return named
 
 
@@ -189,8 +192,3 @@ class Executor(ForwardExecutor):
 
     def warm_up(self, batch: Batch, objective: Objective) -> None:
         self.forward_backward([batch], GradientRequest(objective, 1.0))
-
-
-def matrices_of(views: Iterable[Tensor]) -> Sequence[Tensor]:
-    """What weight decay applies to."""
-    return [view for view in views if view.ndim > 1]

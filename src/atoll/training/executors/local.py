@@ -29,12 +29,12 @@ from atoll.training.executors.base import (
     PassStats,
     UpdateStats,
     ignore,
-    matrices_of,
 )
 from atoll.training.memory.sizing import Sizing
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.base import Optimizer
-from atoll.training.optim.flat import FlatOptimizer, norm
+from atoll.training.optim.flat import norm
+from atoll.training.optim.matrices import make_unsharded_optimizer
 
 
 def forward_in_memory(
@@ -54,9 +54,10 @@ def forward_in_memory(
 
 
 class LocalParams(ParamStore):
-    def __init__(self, flat: FlatParams, weights: Tensor, optimizer: Optimizer) -> None:
-        matrices = matrices_of(flat.layout.views(weights).values())
-        self._optimizer = FlatOptimizer(optimizer, weights, flat.gradients, matrices)
+    def __init__(self, model: LossModel, flat: FlatParams, weights: Tensor, optimizer: Optimizer) -> None:
+        self._optimizer, self.state_layouts = make_unsharded_optimizer(
+            optimizer, model.model, flat.layout, weights, flat.gradients, model.backend
+        )
         self.replica = Replica(flat.layout, weights, flat.gradients, self._optimizer.state, flat.renew_gradients)
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
@@ -90,7 +91,7 @@ class LocalExecutor(Executor):
     def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
         weights = self._flat.weights.clone() if self._has_params else self._flat.weights
         self._has_params = True
-        return LocalParams(self._flat, weights, optimizer)
+        return LocalParams(self.model, self._flat, weights, optimizer)
 
     def use(self, params: ParamStore) -> None:
         self._flat.use(params.replica.weights)

@@ -7,16 +7,19 @@ files that the commit swaps in.
 
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.core.flat_index import FlatIndex
 from atoll.core.staging import Staging
+from atoll.kernels.select import select_training_backend
 from atoll.models.routing import Routing
 from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.offload.backward import LayerwiseBackward
@@ -31,8 +34,9 @@ from atoll.training.executors.layerwise import LayerwiseModel, Round
 from atoll.training.job import Job
 from atoll.training.memory.planner import OffloadPlan
 from atoll.training.objectives.base import Objective
-from atoll.training.optim.base import Optimizer, PlannedUpdate
+from atoll.training.optim.base import MatrixOptimizer, Optimizer, PlannedUpdate
 from atoll.training.optim.flat import FlatOptimizer, norm
+from atoll.training.optim.matrices import make_unsharded_optimizer
 from atoll.training.sync_options import may_exchange
 
 
@@ -56,8 +60,15 @@ class _StoreSettings:
 
 
 class OffloadedParams(ParamStore):
-    def __init__(self, stored: OffloadedWeights, optimizer: FlatOptimizer, gradient: _Gradient) -> None:
+    def __init__(
+        self,
+        stored: OffloadedWeights,
+        optimizer: FlatOptimizer,
+        state_layouts: Mapping[str, FlatIndex],
+        gradient: _Gradient,
+    ) -> None:
         self.optimizer = optimizer
+        self.state_layouts = state_layouts
         self._stored = stored
         self._gradient = gradient
         self.updated_early: list[Tensor] = []
@@ -101,6 +112,7 @@ class OffloadedExecutor(Executor):
         gradient_slots = WeightSlots(plan.units, tiers.slots, device, trained_only=True)
         self._job = job
         self._scratch = scratch
+        self._module = plan.meta_model.model
         self._model = LayerwiseModel(plan, scratch, slots, gradient_slots)
         self._stored = self._model.stored
         self._gradient = _Gradient(self._new_gradient(), self._renew_gradient, may_exchange(job.config))
@@ -120,12 +132,26 @@ class OffloadedExecutor(Executor):
 
     def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
         updates_early = self._can_update_early()
-        size = self._stored.layout.size
-        make_state = partial(self._model.zeros, size, self._model.tiers.optimizer)
-        flat_optimizer = FlatOptimizer(optimizer, self._model.new_weights(), self._gradient.flat, (), make_state)
-        params = OffloadedParams(self._stored, flat_optimizer, self._gradient)
+        model = self._model
+        weights = model.new_weights()
+        backend = model.backend
+        if weights.is_cpu and model.device.type != "cpu":
+            backend = select_training_backend(weights.device, torch.float32, self._job.config.kernels)
+        flat_optimizer, state_layouts = make_unsharded_optimizer(
+            optimizer,
+            self._module,
+            self._stored.layout,
+            weights,
+            self._gradient.flat,
+            backend,
+            make_state=lambda count, dtype: model.zeros(count, model.tiers.optimizer, dtype),
+            compute_backend=model.backend,
+        )
+        params = OffloadedParams(self._stored, flat_optimizer, state_layouts, self._gradient)
         if updates_early:
-            params.updated_early = [self._model.zeros(size, "disk") for _ in flat_optimizer.updated_tensors]
+            params.updated_early = [
+                model.zeros(len(flat), "disk", flat.dtype) for flat in flat_optimizer.updated_tensors
+            ]
         self._params = self._params or params
         return params
 
@@ -203,8 +229,10 @@ class OffloadedExecutor(Executor):
     def _can_update_early(self) -> bool:
         """The update must be known before the gradient is whole, and the disk must hold a second copy of the state."""
         job = self._job
+        if isinstance(job.optimizer, MatrixOptimizer):
+            return False  # It updates only in place.
         is_known = not (self._gradient.is_exchanged or job.optimizer.clip or job.is_online)
-        state_bytes = self._stored.weights.nbytes * (1 + len(job.optimizer.state_names))
+        state_bytes = self._stored.weights.nbytes * (1 + job.optimizer.state_size(hidden_share=0))
         has_room = shutil.disk_usage(self._scratch).free > (3 + job.config.keep_checkpoints) * state_bytes
         return is_known and job.num_weight_sets == 1 and self._model.tiers.weights == "disk" and has_room
 
@@ -245,7 +273,8 @@ class OffloadedExecutor(Executor):
         if is_last and settings.early_update:
             assert self._params
             decays = self._stored.decays(span)
-            self._params.optimizer.apply(settings.early_update, in_flat, decays, gradient, self._params.updated_early)
+            params = self._params
+            params.optimizer.apply_into(settings.early_update, in_flat, decays, gradient, params.updated_early)
         else:
             mapped.copy(stored_gradient, gradient)
 

@@ -35,6 +35,7 @@ from atoll.training.objectives.base import Objective, make_objective
 from atoll.training.objectives.distill import Distill
 from atoll.training.optim.base import Optimizer, make_optimizer
 from atoll.training.optim.lr_schedule import learning_rate
+from atoll.training.optim.matrices import state_size
 from atoll.training.teacher.targets import TeacherTargets
 
 
@@ -98,11 +99,10 @@ class Job:
         """How many copies of the trained weights the executor holds: one for each run, and any reference model."""
         return len(self.runs) + (1 if self.objective.needs_reference else 0)
 
-    @property
-    def num_state_tensors(self) -> int:
-        """How many tensors of the trained weights' size an executor keeps, besides the weights and the gradient."""
+    def num_state_tensors(self, model: torch.nn.Module) -> float:
+        """How many fp32 tensors of the trained weights' size an executor keeps, besides weights and gradient."""
         return memory_model.num_state_tensors(
-            len(self.optimizer.state_names),
+            state_size(self.optimizer, model),
             num_runs=len(self.runs),
             has_reference=self.objective.needs_reference,
             is_sharded=Degrees.parse(self.config.layout).size > 1,

@@ -9,6 +9,7 @@ from typing import Any
 
 from atoll.config.metrics import without_code
 from atoll.config.options import listed, size_bytes
+from atoll.config.sections import OPTIMIZER_DEFAULTS
 from atoll.config.sweep import variants
 from atoll.config.train import RECIPE_OPTIONS, TrainConfig
 from atoll.core.seeds import derive
@@ -33,6 +34,9 @@ def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> di
     if config.optimizer == "zo":
         identity["zo_epsilon"] = config.zo_epsilon
         identity["zo_directions"] = config.zo_directions
+    for option in ("min_lr", *OPTIMIZER_DEFAULTS):
+        if getattr(config, option) not in (None, OPTIMIZER_DEFAULTS.get(option)):
+            identity[option] = getattr(config, option)
     if config.objective not in ("auto", "sft"):
         identity["objective"] = config.objective
     for option in PREFERENCE_SETTINGS:

@@ -35,6 +35,7 @@ from atoll.training.memory.generation import generation_bytes
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget, Sizing, plan_sizes
 from atoll.training.memory.sync_copies import accelerator_codec_bytes, num_sync_copies
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
+from atoll.training.optim.matrices import update_bytes
 from atoll.training.sync_options import wanted_sync
 
 _CPU = torch.device("cpu")
@@ -78,6 +79,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
     """`options` are passed on to `plan_sizes`."""
     config = job.config
     num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    num_state_tensors = job.num_state_tensors(model)
     return plan_sizes(
         model,
         device,
@@ -85,8 +87,9 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
         free_bytes=_unreserved(job, device, free_bytes),
         longest_sample=_longest_sample(job) if config.memory else int(job.corpus.lengths.max()),
         batch_size=job.order.batch,
-        num_state_tensors=job.num_state_tensors,
-        copies=num_sync_copies(config, job.num_state_tensors),
+        num_state_tensors=num_state_tensors,
+        update_bytes=update_bytes(job.optimizer, model, device.type == "cpu", Degrees.parse(config.layout).size),
+        copies=num_sync_copies(config, num_state_tensors),
         codec_bytes=0 if device.type == "cpu" else accelerator_codec_bytes(config, num_trainable),
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
@@ -245,15 +248,22 @@ def _fit_offloaded(
     is_zeroth_order = config.optimizer == "zo"
     longest = _longest_sample(job)
     sync = wanted_sync(config)
+    num_state_tensors = job.num_state_tensors(meta_model.model)
     copies = 0
     if sync and sync.kind != "exact" and not is_zeroth_order:
-        copies = max(num_sync_copies(config, job.num_state_tensors), 1)
+        copies = max(num_sync_copies(config, num_state_tensors), 1)
     demand = offload_demand(
         meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step
     )
     codec_bytes = accelerator_codec_bytes(config, demand.units.layout.size)
-    demand = replace(demand, num_state_tensors=job.num_state_tensors, copies=copies, codec_bytes=codec_bytes)
     demand = replace(demand, teacher=_teacher_memory(job))
+    demand = replace(
+        demand,
+        num_state_tensors=num_state_tensors,
+        update_bytes=update_bytes(job.optimizer, meta_model.model, demand.is_cpu),
+        copies=copies,
+        codec_bytes=codec_bytes,
+    )
     plan, peak_bytes = plan_offloading(config, meta_model, demand, budget, scratch, resident_bytes)
     state_bytes = demand.state_bytes(plan.tiers)
     sizing = replace(

@@ -86,7 +86,8 @@ def plan_sizes(
     free_bytes: int,
     longest_sample: int,
     batch_size: float = math.inf,
-    num_state_tensors: int = 2,
+    num_state_tensors: float = 2,
+    update_bytes: int = 0,
     copies: int = 0,
     codec_bytes: int = 0,
     micro_tokens: int | None = None,
@@ -110,6 +111,7 @@ def plan_sizes(
     if not moments_on_disk:
         state_bytes += optimizer_bytes
     fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies) + codec_bytes
+    fixed_bytes += update_bytes
     fixed_bytes += hot_experts * _expert_replica_bytes(model, dtype)
     fixed_bytes += _buffer_bytes(model, is_cpu, shards, footprint)
     if teacher:

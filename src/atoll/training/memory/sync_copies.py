@@ -19,7 +19,7 @@ def accelerator_codec_bytes(config: TrainConfig, num_trainable: int) -> int:
     return min(all_at_once, CODEC_BYTES)
 
 
-def num_sync_copies(config: TrainConfig, num_state_tensors: int) -> int:
+def num_sync_copies(config: TrainConfig, num_state_tensors: float) -> int:
     """In fp32. `--memory` is a promise, so under it messages in flight and snapshots count too."""
     sync = wanted_sync(config)
     if config.optimizer == "zo" or not (sync or may_exchange(config)):
@@ -35,5 +35,5 @@ def num_sync_copies(config: TrainConfig, num_state_tensors: int) -> int:
         copies += 1 + (messages if sync.codec == "fp32" else math.ceil(messages / 2))
     if config.snapshot_every and (sync is None or sync.steps_alone):
         # Two snapshots, and a third while it is made: the weights, parity, optimizer state and the policy's state.
-        copies += 3 * (3 + num_state_tensors + policy_copies)
+        copies += math.ceil(3 * (3 + num_state_tensors + policy_copies))
     return copies

@@ -15,4 +15,5 @@ def learning_rate(config: ScheduleOptions, step: int, num_steps: int) -> float:
     # A federated site numbers its local steps beyond the run's last round, where a warm-up may end.
     progress = (step - warmup_steps) / max(num_steps - warmup_steps, 1)
     decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
-    return config.lr * (_FINAL_SHARE + (1 - _FINAL_SHARE) * decays[config.schedule])
+    final_share = config.min_lr / config.lr if config.lr and config.min_lr is not None else _FINAL_SHARE
+    return config.lr * (final_share + (1 - final_share) * decays[config.schedule])

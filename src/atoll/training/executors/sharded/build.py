@@ -13,6 +13,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.errors import UserError
 from atoll.core.flat_index import FlatIndex
+from atoll.core.memory_model import fp32_tensor_bytes
 from atoll.kernels.select import select_backend
 from atoll.models.adapters.limits import obstacle_to_sharding
 from atoll.models.dummy_model import make_dummy_model
@@ -88,7 +89,7 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     )
     worker, contents = _build_shards(world, config, command)
     has_gradients = may_exchange(config) and config.optimizer != "zo"
-    shards = ShardAccess(world, worker, contents, layout, scratch, has_gradients)
+    shards = ShardAccess(world, worker, contents, model, layout, scratch, has_gradients)
     with origin.values(model, adapter_weights, scratch) as weights:
         for name, buffer in worker.buffers.items():
             buffer.copy_(weights[name])
@@ -99,8 +100,8 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     placer = _context_placer(world, worker, degrees, model, dtype, sizing, min(speeds)) if degrees.cp > 1 else None
     sharder = MicroBatchSharder(config, plan, sizing.micro_tokens, placer)
     executor = ShardedExecutor(world, degrees, shards, sharder, ExpertReplicator(config, plan, model, dtype))
-    optimizer_bytes = 0 if command.optimizer_state_on_disk else 4 * job.num_state_tensors
-    state_bytes = max(each.state_bytes + optimizer_bytes * each.num_trained for each in contents)
+    num_tensors = 0 if command.optimizer_state_on_disk else job.num_state_tensors(model)
+    state_bytes = max(each.state_bytes + fp32_tensor_bytes(each.num_trained, num_tensors) for each in contents)
     sizing = replace(sizing, state_bytes=state_bytes)
     summary = describe_step(config, model, sizing, dtype, world.device, plan.traits)
     return LoadedExecutor(executor, sizing, f"{summary} {_describe(plan, sizing)}{expanded_note}")

@@ -171,6 +171,10 @@ class AddParams(Struct, tag=True):
     """Keep another copy of the present weights, with state for this optimizer."""
 
     optimizer: PartSpec
+    whole_matrices: dict[str, tuple[int, ...]]
+    """The shapes of the parameters that the optimizer needs as whole matrices."""
+    matrix_slices: list[list[ShardSlice]]
+    """For each rank, its slices of those parameters."""
 
 
 class SelectParams(Struct, tag=True):

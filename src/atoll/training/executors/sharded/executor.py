@@ -122,7 +122,7 @@ class ShardedExecutor(Executor):
         assert self._params
         if self._params.is_exchanged:
             request.check()
-            self._shards.gather("gradients", self._shards.gradients)
+            self._shards.gather("gradients", self._shards.layout.views(self._shards.gradients))
         return stats
 
     def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from atoll.config.parts import PartSpec
 from atoll.core import mapped
@@ -20,6 +20,7 @@ from atoll.training.executors.sharded.worker import RankWorker
 from atoll.training.executors.sharded.world import World
 from atoll.training.optim.base import Optimizer
 from atoll.training.optim.flat import norm
+from atoll.training.optim.matrices import state_layouts, whole_matrix_shapes
 
 
 class ShardAccess:
@@ -30,26 +31,38 @@ class ShardAccess:
         world: World,
         worker: RankWorker,
         contents: Sequence[commands.ShardContents],
+        model: nn.Module,
         layout: FlatIndex,
         folder: Path,
         has_gradients: bool,
     ) -> None:
-        """Only an island that may exchange them `has_gradients` on rank 0. They then move at every step."""
+        """`model` is the whole model, on the meta device.
+
+        Only an island that may exchange them `has_gradients` on rank 0. They then move at every step.
+        """
         self._world = world
         self.worker = worker
         self._contents = contents
+        self._model = model
         self.layout = layout
         self._folder = folder
         self.has_gradients = has_gradients
-        self.gradients = self.new_flat() if has_gradients else torch.zeros(1).expand(layout.size)
+        self.gradients = self.new_flat(layout) if has_gradients else torch.zeros(1).expand(layout.size)
         self.grad_norm = 0.0
         """Of the gradient that the shards hold."""
 
-    def new_flat(self) -> Tensor:
-        return mapped.scratch(self.layout.size, torch.float32, self._folder)
+    def new_flat(self, layout: FlatIndex, dtype: torch.dtype = torch.float32) -> Tensor:
+        return mapped.scratch(layout.size, dtype, self._folder)
+
+    def add_params(self, optimizer: Optimizer) -> dict[str, FlatIndex]:
+        """Give the ranks another set of weights. Returns the layout of each kind of its optimizer state."""
+        shapes = dict(whole_matrix_shapes(optimizer, self._model))
+        slices = [[each for each in contents.slices if each.name in shapes] for contents in self._contents]
+        self.on_all_ranks(commands.AddParams(PartSpec.of(optimizer), shapes, slices))
+        return state_layouts(optimizer, self.layout, shapes)
 
     def renew_gradients(self) -> None:
-        self.gradients.data = self.new_flat()
+        self.gradients.data = self.new_flat(self.layout)
 
     def on_all_ranks(self, command: commands.StateCommand) -> None:
         with self._world.running_command():
@@ -64,13 +77,12 @@ class ShardAccess:
                 values.copy_(shard_slice.read(full_tensors[shard_slice.name]))
             for rank in world.others:
                 for shard_slice in self._contents[rank].slices:
-                    if shard_slice.trained or kind == commands.INITIAL:
+                    if kind == commands.INITIAL or shard_slice.name in full_tensors:
                         world.send(rank, shard_slice.read(full_tensors[shard_slice.name]))
             self.worker.finish_receiving(kind)
 
-    def gather(self, kind: str, flat: Tensor) -> None:
+    def gather(self, kind: str, full_tensors: Mapping[str, Tensor]) -> None:
         world = self._world
-        full_tensors = self.layout.views(flat)
         with world.running_command():
             world.broadcast_message(commands.SendState(kind))
             for shard_slice, values in self.worker.state_slices(kind):
@@ -78,7 +90,7 @@ class ShardAccess:
                     shard_slice.write(full_tensors[shard_slice.name], values.cpu())
             for rank in world.others:
                 for shard_slice in self._contents[rank].slices:
-                    if shard_slice.trained and shard_slice.is_primary:
+                    if shard_slice.name in full_tensors and shard_slice.is_primary:
                         values = world.receive(rank, shard_slice.stop - shard_slice.start)
                         shard_slice.write(full_tensors[shard_slice.name], values)
 
@@ -87,12 +99,14 @@ class ShardedParams(ParamStore):
     def __init__(self, shards: ShardAccess, optimizer: Optimizer, is_exchanged: bool) -> None:
         self._shards = shards
         self._index = shards.worker.num_param_sets
-        shards.on_all_ranks(commands.AddParams(PartSpec.of(optimizer)))
+        self.state_layouts = shards.add_params(optimizer)
         self.is_exchanged = is_exchanged and shards.has_gradients
         """Whether its updates take the gradient from rank 0."""
-        self._flats = {kind: shards.new_flat() for kind in ("weights", *optimizer.state_names)}
+        self._layouts = {"weights": shards.layout, **self.state_layouts}
+        state = {kind: shards.new_flat(layout, optimizer.state_dtype) for kind, layout in self.state_layouts.items()}
+        self._flats = {"weights": shards.new_flat(shards.layout), **state}
         self._num_updates = torch.zeros(())
-        state = {kind: self._flats[kind] for kind in optimizer.state_names} | {"num_updates": self._num_updates}
+        state["num_updates"] = self._num_updates
         self.replica = Replica(
             shards.layout, self._flats["weights"], shards.gradients, state, shards.renew_gradients, self._refresh
         )
@@ -108,7 +122,7 @@ class ShardedParams(ParamStore):
         for kind, flat in self._flats.items():
             if flat._version != self._versions[kind]:
                 shards.worker.num_updates.copy_(self._num_updates)
-                shards.scatter(kind, shards.layout.views(flat))
+                shards.scatter(kind, self._layouts[kind].views(flat))
                 self._versions[kind] = flat._version
                 self._stale.discard(kind)
 
@@ -137,6 +151,6 @@ class ShardedParams(ParamStore):
         self.activate()
         for kind in wanted:
             if kind in self._stale:
-                self._shards.gather(kind, self._flats[kind])
+                self._shards.gather(kind, self._layouts[kind].views(self._flats[kind]))
                 self._versions[kind] = self._flats[kind]._version
                 self._stale.remove(kind)

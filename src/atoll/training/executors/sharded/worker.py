@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +27,22 @@ from atoll.models.loading.block_types import quantize_meta_model
 from atoll.models.loading.weights import make_meta_model
 from atoll.models.loss_model import buffers_of
 from atoll.models.token_loss import TokenTotals
-from atoll.parallel.mesh import IslandMesh
+from atoll.parallel.group import RankGroup
+from atoll.parallel.mesh import LAYOUT_DIMS, IslandMesh
 from atoll.parallel.model_shard import ModelShard
-from atoll.parallel.offload.weights import zeros
+from atoll.parallel.offload.weights import Tier, zeros
 from atoll.parallel.pipeline.runner import PipelineRunner
 from atoll.parallel.shard_index import ShardSlice
 from atoll.parallel.transfer_cost import measure_links
 from atoll.training.executors.perturbation import Direction, Perturbation
 from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.early_stop import run_unless_dropped
+from atoll.training.executors.sharded.matrix_optimizer import ShardedMatrixOptimizer
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget
 from atoll.training.objectives.base import Objective
-from atoll.training.optim.base import Optimizer
+from atoll.training.optim.base import MatrixOptimizer, Optimizer
 from atoll.training.optim.flat import FlatOptimizer, squared_norm_of_parts
 
 
@@ -68,7 +70,7 @@ def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
             case commands.SendState(kind):
                 for shard_slice, values in worker.state_slices(kind):
                     if shard_slice.is_primary:
-                        world.send(0, values)
+                        world.send(0, values.to(shard_slice.dtype))
             case commands.Shutdown() as shutdown:
                 return shutdown
             case command:
@@ -112,8 +114,7 @@ class RankWorker:
         self.cp_link = measure_links(cp_group, world.device) if len(cp_machines) > 1 else None
         """The cost of a transfer, if this rank's `cp` group lies on several machines."""
 
-        in_file = partial(zeros, len(fsdp.weights), "disk", world.device, cache_dir("scratch"))
-        self._make_state = in_file if command.optimizer_state_on_disk else partial(torch.zeros_like, fsdp.weights)
+        self._state_tier: Tier = "disk" if command.optimizer_state_on_disk else "device"
         self._optimizers: list[FlatOptimizer] = []
         """One for each set of weights. All update `fsdp.weights`, which hold the active set."""
         self._parked_weights: dict[int, Tensor] = {}
@@ -180,8 +181,8 @@ class RankWorker:
     def change_state(self, command: commands.StateCommand) -> None:
         fsdp = self._shard.fsdp
         match command:
-            case commands.AddParams(optimizer):
-                self._add_params(OPTIMIZERS.make(optimizer, Optimizer))  # type: ignore[type-abstract]
+            case commands.AddParams():
+                self._add_params(command)
             case commands.SelectParams(index):
                 with self._changing_weights():
                     mapped.copy(self._parked_weights[self.active_param_set], fsdp.weights)
@@ -202,16 +203,41 @@ class RankWorker:
             case commands.Perturb(perturbations):
                 self._perturb(perturbations)
 
-    def _add_params(self, optimizer: Optimizer) -> None:
+    def _add_params(self, command: commands.AddParams) -> None:
         fsdp = self._shard.fsdp
-        flat = FlatOptimizer(optimizer, fsdp.weights, fsdp.gradients, self._matrices, self._make_state)
-        self._optimizers.append(flat)
+        self._optimizers.append(self._make_optimizer(command))
         if self.num_param_sets == 1:
             return
         for index in range(self.num_param_sets):
             if index not in self._parked_weights:
-                self._parked_weights[index] = self._make_state()
+                self._parked_weights[index] = self._make_state(len(fsdp.weights), torch.float32)
                 mapped.copy(self._parked_weights[index], fsdp.weights)
+
+    def _make_optimizer(self, command: commands.AddParams) -> FlatOptimizer:
+        shard = self._shard
+        optimizer = OPTIMIZERS.make(command.optimizer, Optimizer)  # type: ignore[type-abstract]
+        if not isinstance(optimizer, MatrixOptimizer):
+            fsdp = shard.fsdp
+            return FlatOptimizer(
+                optimizer, fsdp.weights, fsdp.gradients, self._matrices, shard.backend, self._make_state
+            )
+        return ShardedMatrixOptimizer(
+            optimizer,
+            shard,
+            self._matrices,
+            self._make_state,
+            command.whole_matrices,
+            command.matrix_slices,
+            self._all_ranks,
+        )
+
+    @cached_property
+    def _all_ranks(self) -> RankGroup:
+        """Making it is a collective. The runs of a sweep share it."""
+        return self._shard.mesh.new_group(*LAYOUT_DIMS)
+
+    def _make_state(self, count: int, dtype: torch.dtype) -> Tensor:
+        return zeros(count, self._state_tier, self._world.device, cache_dir("scratch"), dtype)
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
@@ -263,7 +289,7 @@ class RankWorker:
         if kind == commands.INITIAL:
             views = [(each, unit.local_shard[span]) for each, unit, span in self._shard.slices]
         else:
-            views = self._shard.views(self._flat(kind))
+            views = self._trained_views(kind)
         for shard_slice, values in views:
             yield shard_slice, values
             mapped.release(values)
@@ -278,10 +304,14 @@ class RankWorker:
             self._shard.fsdp.start_refresh()
             self._shard.fsdp.wait_for_refresh()
 
-    def _flat(self, kind: str) -> Tensor:
-        fsdp = self._shard.fsdp
-        state = self._optimizers[self.active_param_set].state
-        return {"weights": fsdp.weights, "gradients": fsdp.gradients, **state}[kind]
+    def _trained_views(self, kind: str) -> list[tuple[ShardSlice, Tensor]]:
+        """A kind of optimizer state may exist for only some of the parameters."""
+        shard = self._shard
+        if kind in ("weights", "gradients"):
+            return shard.views(shard.fsdp.weights if kind == "weights" else shard.fsdp.gradients)
+        optimizer = self._optimizers[self.active_param_set]
+        views = [(each, optimizer.state_of(kind, span)) for each, span in shard.trained_spans()]
+        return [(each, values) for each, values in views if values is not None]
 
 
 def _meta_model(config: TrainConfig, command: commands.BuildShard) -> Any:
