@@ -89,6 +89,7 @@ class ProbeWorkload:
             num_state_tensors=state_size(optimizer, trained.model),
             update_bytes=update_bytes(optimizer, trained.model, hardware.compute.device == "cpu"),
             copies=1 if len(result.usable) > 1 else 0,
+            saves_memory=optimizer.saves_memory,
             micro_tokens=config.micro_tokens,
             recompute=config.recompute,
         )

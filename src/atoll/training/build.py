@@ -48,6 +48,7 @@ def build_learner(
     if job.objective.needs_reference_sums:
         executor.keep_starting_weights(scratch)
         reference_cache = ReferenceCache(RunDirectory(scratch).reference_logprobs, _reference_id(job, device))
+    release_memory()  # What loading has freed would otherwise lie beside the optimizer state.
     learner = Learner(job, parts.source(job), job.objective, executor, optimizer, reference_cache)
     release_memory()
     reuse_buffers()

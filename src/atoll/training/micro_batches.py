@@ -11,12 +11,13 @@ _MICRO_BATCHES_PER_RANK = 4
 """The bubble of a 1F1B pipeline is then at most a fifth of a step."""
 
 
-def micro_batch_tokens(is_cpu: bool, is_sharded: bool, bytes_per_token: float) -> int:
+def micro_batch_tokens(is_cpu: bool, is_sharded: bool, bytes_per_token: float, saves_memory: bool = False) -> int:
     if not is_cpu:
         return ACCELERATOR_TOKENS
     if is_sharded:
         return _MAX_CPU_TOKENS  # Each micro-batch has collectives to pay for.
-    return min(max(int(_CPU_MICRO_BATCH_BYTES // bytes_per_token), _MIN_CPU_TOKENS), _MAX_CPU_TOKENS)
+    tokens = max(int(_CPU_MICRO_BATCH_BYTES // bytes_per_token), _MIN_CPU_TOKENS)
+    return min(tokens // 2 if saves_memory else tokens, _MAX_CPU_TOKENS)
 
 
 def wanted_micro_batches(degrees: Degrees, asked: int | None) -> int:

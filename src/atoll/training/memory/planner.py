@@ -91,6 +91,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
         update_bytes=update_bytes(job.optimizer, model, device.type == "cpu", Degrees.parse(config.layout).size),
         copies=num_sync_copies(config, num_state_tensors),
         codec_bytes=0 if device.type == "cpu" else accelerator_codec_bytes(config, num_trainable),
+        saves_memory=job.optimizer.saves_memory,
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
         shards=shard_fractions(config),

@@ -90,6 +90,7 @@ def plan_sizes(
     update_bytes: int = 0,
     copies: int = 0,
     codec_bytes: int = 0,
+    saves_memory: bool = False,
     micro_tokens: int | None = None,
     recompute: str = "auto",
     shards: ShardCounts = ShardCounts(),
@@ -129,7 +130,7 @@ def plan_sizes(
     row_tokens = 0
     if not micro_tokens:
         tokens_that_fit = int(available // per_token)
-        fastest = micro_batch_tokens(is_cpu, shards != ShardCounts(), without_recompute)
+        fastest = micro_batch_tokens(is_cpu, shards != ShardCounts(), without_recompute, saves_memory)
         micro_tokens = max(1, min(fastest, tokens_that_fit))
         if not footprint:
             row_tokens = tokens_that_fit // 2  # An estimate is trusted only halfway.

@@ -14,6 +14,7 @@ from atoll.training.optim.base import PlannedUpdate
 class AdamW8bit(AdamW):
     state_names = ("moments",)
     state_dtype = torch.int16
+    saves_memory = True
 
     def update(self, weights: Tensor, gradients: Tensor, state: Sequence[Tensor], step: PlannedUpdate) -> None:
         (codes,) = state

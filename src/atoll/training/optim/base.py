@@ -38,6 +38,8 @@ class Optimizer(ABC):
     """It keeps one value of each name for every weight, starting at zero."""
     state_dtype: ClassVar[torch.dtype] = torch.float32
     """Integers are codes, which atoll copies but never averages or rounds."""
+    saves_memory: ClassVar[bool] = False
+    """Whether it is chosen for that. The memory planner then trades a little speed for fewer activations too."""
 
     weight_decay: float = 0.0
     clip: float = 0.0
