@@ -17,9 +17,9 @@ from peers.recipe import WARMUP_SHARE
 
 FINE_TUNING_LRS = {"trl": 1e-4, "adamw": 1e-4, "adamw8bit": 1e-4}
 FINE_TUNING_GRID = (3e-5, 1e-4, 3e-4)
-PRE_TRAINING_LRS = {"adamw": 2e-3, "adamw8bit": 2e-3, "muon": 8e-3}
-PRE_TRAINING_GRID = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2)
-MULOCO_LRS = {"adamw": 4e-3, "muon": 8e-3}
+PRE_TRAINING_LRS = {"adamw": 1e-3, "adamw8bit": 1e-3, "muon": 5e-3}
+PRE_TRAINING_GRID = (5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
+MULOCO_LRS = {"adamw": 2e-3, "muon": 1e-2}
 EXCHANGES = {
     "exact": {"islands": 1},
     "diloco": {"islands": 2, "sync": "diloco", "sync_every": 10},

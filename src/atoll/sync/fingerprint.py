@@ -15,9 +15,11 @@ from atoll.core.seeds import derive
 
 _TOLERANCE = 1e-4
 """Relative to a tensor's norm."""
+_QUANTIZED_TOLERANCE = 2e-3
+"""Quantized optimizer state turns a difference in the last bit into one of a whole level, for a few of the weights."""
 _ROW_LENGTH = 4096
 _NUM_SUMS = 8
-_VALUES_PER_TENSOR = 1 + _NUM_SUMS
+_VALUES_PER_TENSOR = 2 + _NUM_SUMS
 
 
 @cache
@@ -37,10 +39,16 @@ def _fingerprint_flat(flat: Tensor) -> Tensor:
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> list[float]:
-    """For each fp32 tensor, an estimate of its norm and a few sums. One pass over the memory."""
+    """For each fp32 tensor, an estimate of its norm, a few sums and their tolerance. One pass over the memory.
+
+    Integer tensors are quantized optimizer state. They are left out, since the weights show any harm in them.
+    """
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    tolerance = _TOLERANCE if len(floats) == len(tensors) else _QUANTIZED_TOLERANCE
     values = []
-    for tensor in tensors:
-        values += _fingerprint_flat(tensor.reshape(-1)).nan_to_num(0, 0, 0).tolist()
+    for tensor in floats:
+        norm, *sums = _fingerprint_flat(tensor.reshape(-1)).nan_to_num(0, 0, 0).tolist()
+        values += [norm, *sums, tolerance * norm]
     return values
 
 
@@ -49,7 +57,7 @@ def fingerprints_match(one: Sequence[float], other: Sequence[float]) -> bool:
         return False
     a = torch.tensor(one, dtype=torch.float64).view(-1, _VALUES_PER_TENSOR)
     b = torch.tensor(other, dtype=torch.float64).view(-1, _VALUES_PER_TENSOR)
-    return bool(((a - b).norm(dim=1) <= _TOLERANCE * torch.maximum(a[:, 0], b[:, 0])).all())
+    return bool(((a - b).norm(dim=1) <= torch.maximum(a[:, -1], b[:, -1])).all())
 
 
 def majority(fingerprints: Sequence[Sequence[float] | None], weights: Sequence[float]) -> list[int]:

@@ -155,9 +155,7 @@ class InFlightMessages:
         """The fingerprint of what all islands have in common."""
         if self.policy.shared is None:
             self.replica.refresh(True)
-            # Quantized state turns a difference in the last bit into one of a whole level. The weights show any harm.
-            state = [tensor for tensor in self.replica.optimizer.values() if tensor.is_floating_point()]
-            return fingerprint([self.replica.weights, *state])
+            return fingerprint([self.replica.weights, *self.replica.optimizer.values()])
         return fingerprint([self.policy.shared])
 
     def state(self, common: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
