@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 
 import datasets
+import pandas as pd
 import pytest
 from families import assert_same_weights, tiny_model
 from processes import column
@@ -41,6 +42,22 @@ def test_twice_the_loss_trains_as_twice_the_learning_rate_does(objective, option
     atoll.train(**recipe | SGD | {"lr": 0.1}, objective=objective, **options)
     assert column(recipe["out"]) == pytest.approx([2 * loss for loss in column(tmp_path / "plain")], rel=1e-4)
     assert_same_weights(recipe["out"], tmp_path / "plain", 2e-5)
+
+
+def test_a_loss_of_whole_pairs_trains_as_the_built_in_one_does(recipe, rows, tmp_path):
+    class OwnSimpo(atoll.Objective):
+        corpus_kind = "pairs"
+
+        def row_losses(self, logprobs, extras, rows):
+            chosen, rejected = rows.mean(logprobs).unbind(1)
+            return (0.5 - 2 * (chosen - rejected)).exp().log1p()
+
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in rows]
+    options = recipe | SGD | {"data": pd.DataFrame(pairs)}
+    atoll.train(**options, objective=OwnSimpo)
+    atoll.train(**options | {"out": tmp_path / "built-in"}, objective="simpo")
+    assert column(recipe["out"]) == pytest.approx(column(tmp_path / "built-in"), rel=1e-5)
+    assert_same_weights(recipe["out"], tmp_path / "built-in", 1e-6)
 
 
 def test_a_run_exports_without_its_objective_but_resumes_only_with_it(recipe, tmp_path):
