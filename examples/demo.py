@@ -23,13 +23,17 @@ def download_weights(model: str) -> None:
 
 
 def choose_config() -> str:
-    model = tomllib.loads(Path(DEMO).read_text(encoding="utf-8"))["model"]
+    """Says what the run will do, and returns its file."""
+    options = tomllib.loads(Path(DEMO).read_text(encoding="utf-8"))
+    model = options["model"]
     try:
         download_weights(model)
     except Exception as error:  # The hub's client raises its own errors, the HTTP library's and the system's.
         print(f"Cannot get {model} from the Hugging Face hub ({type(error).__name__}).", file=sys.stderr)
         print("Training the built-in tiny model from random weights instead.", file=sys.stderr)
         return OFFLINE_DEMO
+    print(f"Two islands teach {model} to turn requests into function calls.", file=sys.stderr)
+    print(f"At the end, it shows the answers to this request before and after: {options['sample']}", file=sys.stderr)
     return DEMO
 
 

@@ -11,6 +11,8 @@ from processes import column
 from rollouts import groups_of
 
 import atoll
+from atoll.config.parts import OBJECTIVES, PartSpec
+from atoll.core import python_objects
 
 pytestmark = pytest.mark.slow
 
@@ -30,18 +32,40 @@ def scaled_class(default):
 
 @pytest.mark.parametrize(
     ("objective", "options"),
-    [
-        (scaled_class(2.0), {}),
-        (scaled_class(5.0)(factor=2.0), {"layout": "tp=2"}),
-        (scaled_class(2.0), {"layout": "pp=2", "islands": 2}),
-    ],
-    ids=["class", "instance on ranks", "class on ranks of islands"],
+    [(scaled_class(2.0), {}), (scaled_class(5.0)(factor=2.0), {"layout": "pp=2", "islands": 2})],
+    ids=["class", "instance on the ranks of islands"],
 )
-def test_twice_the_loss_trains_as_twice_the_learning_rate_does(objective, options, recipe, tmp_path):
+def test_twice_the_loss_trains_as_twice_the_learning_rate_does(objective, options, recipe, rows, tmp_path):
+    """These processes also call a metric that is a closure."""
     atoll.train(**recipe | SGD | {"lr": 0.2, "out": tmp_path / "plain"})
-    atoll.train(**recipe | SGD | {"lr": 0.1}, objective=objective, **options)
+    offset = 10
+    metric = {"length": lambda completion, row: offset + len(row["completion"])}
+    evaluation = {"eval_data": rows[:2], "metric": metric, "metric_tokens": 2}
+    result = atoll.train(**recipe | SGD | {"lr": 0.1}, objective=objective, **evaluation, **options)
+    assert result.first_metrics == result.metrics == {"length": offset + (2 + 4) / 2}
     assert column(recipe["out"]) == pytest.approx([2 * loss for loss in column(tmp_path / "plain")], rel=1e-4)
     assert_same_weights(recipe["out"], tmp_path / "plain", 2e-5)
+
+
+def test_another_rank_makes_a_class_with_the_same_settings():
+    scaled = scaled_class(2.0)
+    with python_objects.holding(scaled):
+        assert OBJECTIVES.make(PartSpec.of(scaled(factor=3.0)), atoll.Objective) == scaled(factor=3.0)
+
+
+def test_metrics_get_the_completions_that_generate_gives(model, rows):
+    seen = []
+
+    def record(completion, row):
+        seen.append(completion)
+        return len(row["completion"])
+
+    options = {"model": model, "dtype": "float32"}
+    metrics = ["exact", record, lambda completion, row: True]
+    result = atoll.evaluate(data=pd.DataFrame(rows[:2]), metric=metrics, metric_tokens=3, **options)
+    assert result["metrics"] == {"exact": 0, "record": 3, "lambda": 1}
+    outputs = atoll.generate(prompts=rows[:2], max_tokens=3, temperature=0, **options)["outputs"]
+    assert seen == [output["text"].strip() for output in outputs]
 
 
 def test_a_loss_of_whole_pairs_trains_as_the_built_in_one_does(recipe, rows, tmp_path):
@@ -72,6 +96,8 @@ def test_a_run_exports_without_its_objective_but_resumes_only_with_it(recipe, tm
         atoll.train(run / "config.toml")
     with pytest.raises(atoll.UserError, match=r"subclass of atoll\.Objective"):
         atoll.train(**recipe, objective=len)
+    with pytest.raises(atoll.UserError, match="beta sets only"):
+        atoll.train(**recipe, objective=scaled(), beta=0.1)
     assert atoll.train(run / "config.toml", objective=scaled_class(2.0)(), steps=3).steps == 3
 
 

@@ -79,6 +79,8 @@ def plain_options(config_class: Any, options: dict[str, Any]) -> Iterator[dict[s
                 plain[option] = _function_references(value, option, stack)
             elif option == "objective" and not isinstance(value, str):
                 plain[option] = stack.enter_context(python_objects.holding(value, _objective_name(value)))
+                if options.get("beta") is not None and not (isinstance(value, type) and hasattr(value, "beta")):
+                    raise UserError("beta sets only the field of that name in an objective's class. Leave it out.")
         try:
             yield plain
         except AtollError as error:

@@ -44,7 +44,11 @@ class RowFiles:
         """The value of an option that takes one source or a mix, with a file in place of each that is in memory."""
         if not _is_mix(value):
             return self._source(value, option, option)
-        return [self._source(item, option, f"{option}[{index}]") for index, item in enumerate(value)]
+        paths = [self._source(item, option, f"{option}[{index}]") for index, item in enumerate(value)]
+        for path in paths:
+            if path in self._labels:  # The run's messages name each source of a mix by its file.
+                ProgressDisplay().say(f"{self._labels[path]} is stored as {path}.")
+        return paths
 
     def prompts(self, value: Any) -> Any:
         if isinstance(value, str) and value and not _names_source(value):
