@@ -47,7 +47,7 @@ def test_a_repeated_flag_collects_its_values(tmp_path):
         ("train --lr 1 --lr=2", "--lr"),
         ("train --dropout --no-dropout", "--dropout"),
         ("eval --seq-len 8 --seq_len 9", "--seq-len"),
-        ("rl --reward exact --reward numeric", "--reward"),
+        ("rl --loss dapo --loss gspo", "--loss"),
         ("serve --model a --model b", "--model"),
         ("export --out a run --out b", "--out"),
         ("report run --out a --out b", "--out"),

@@ -27,6 +27,8 @@ def _in_words(result: dict[str, Any]) -> str:
                 **result, margin=margin
             )
         )
+    if result.get("objective") == "distill":
+        summary += " KL divergence from the teacher {kl:.4f}, cross-entropy {cross_entropy:.4f}.".format(**result)
     lines = [*result["notes"], summary]
     for name, value in result["metrics"].items():
         interval = interval_in_words(result["metric_intervals"].get(name))

@@ -161,6 +161,26 @@ METRICS = (
 )
 """Checked in `eval` too."""
 
+_TEACHER = given("teacher")
+DISTILLATION = (
+    *(
+        Refusal(
+            feature, "It belongs to distillation.", "Add --teacher MODEL, or leave it out.", needs=(_TEACHER, _JOIN)
+        )
+        for feature in (
+            chosen("objective", "distill"),
+            *map(given, ("teacher_top_k", "distill_temperature", "distill_weight")),
+        )
+    ),
+    Refusal(
+        _TEACHER,
+        "Only --objective distill reads a teacher.",
+        "Leave out --objective. --distill-weight mixes in the cross-entropy.",
+        beside=given("objective", unless="distill", label="another --objective"),
+    ),
+)
+"""Checked in `eval` too."""
+
 HUB = (
     Refusal(
         given("hub_public"), "Nothing is uploaded.", "Add --push-to-hub OWNER/NAME.", needs=(given("push_to_hub"),)
@@ -193,6 +213,7 @@ TRAINING = (
     Refusal(given("reference"), "In training, the reference is the starting model.", "Give it to atoll eval only."),
     *HUB,
     *METRICS,
+    *DISTILLATION,
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
     *(
         Refusal(given(option), "It describes new LoRA adapters.", _ADD_LORA, needs=(LORA, _JOIN))

@@ -1,7 +1,14 @@
-"""Has the teacher score the samples that a run will read, before the student is loaded."""
+"""Has the teacher score the samples that a run or an evaluation will read, before the student is loaded."""
 
-from atoll.training.job import Job
+from contextlib import closing
+
+from atoll.config.train import EvalConfig
+from atoll.core.progress import ProgressDisplay
+from atoll.data.corpus import Corpus
+from atoll.training.job import Job, JobInputs
+from atoll.training.job.teacher import open_teacher
 from atoll.training.teacher.scoring import WantedRows, score_missing
+from atoll.training.teacher.targets import TeacherTargets
 from atoll.training.telemetry.logger import RunLogger
 
 
@@ -15,6 +22,15 @@ def run_teacher(job: Job, logger: RunLogger) -> None:
     how = f"The teacher has scored {num_scored:,} samples" if num_scored else "The teacher had scored all samples"
     message = f"{how}. Its outputs take {num_bytes / 1e6:,.1f} MB in {targets.folder}."
     logger.event("teacher", message, scored=num_scored, bytes=num_bytes)
+
+
+def teacher_targets(config: EvalConfig, student: JobInputs, corpus: Corpus) -> TeacherTargets:
+    """For all samples of the corpus."""
+    teacher = open_teacher(config, student)
+    targets = teacher.targets(corpus)
+    with closing(ProgressDisplay()) as display:
+        score_missing(teacher, targets, [(corpus, range(len(corpus)))], display)
+    return targets
 
 
 def stored_bytes(job: Job) -> int:
