@@ -26,6 +26,14 @@ def test_rl_continues_an_adapter(kind, rl, recipe, trained_on, tmp_path):
     assert settings["base_model_name_or_path"] == str(recipe["model"])
 
 
+@pytest.mark.parametrize("islands", [1, 2], ids=["own engine", "worker"])
+def test_rollouts_come_from_a_new_dora_adapter_as_it_is_trained(islands, rl):
+    options = {"lora": 4, "lora_targets": "q_proj,mlp", "dora": True, "rslora": True, "weight_coding": "fp32"}
+    run = rl(steps=3, islands=islands, staleness=0, **options)
+    assert column(run, "log_ratio") == pytest.approx([0, 0, 0], abs=1e-4) and min(column(run, "grad_norm")) > 0
+    assert_same_logits(stock_peft(run / "adapter"), AutoModelForCausalLM.from_pretrained(run / "model"))
+
+
 def test_rl_refuses_an_adapter_that_its_engine_cannot_follow(rl, recipe, tmp_path):
     save_adapter(tmp_path / "adapter", recipe["model"], "saved head")
     with pytest.raises(UserError, match="unties the embedding"):

@@ -16,7 +16,7 @@ from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.kernels.quantized.block_types import Q8_0
 from atoll.kernels.quantized.tensor import QuantizedTensor
-from atoll.models.adapters.starting_folder import weights_id
+from atoll.models.adapters.folder import weights_id
 from atoll.quantization import weights_file
 from atoll.serving.adapters import open_adapter, require_same_base
 from atoll.serving.runner import budget, loading, shard_memory

@@ -2,14 +2,18 @@
 
 import json
 
+import peft
 import pytest
 import tiers
 from alike import STEPS
 from families import assert_same_weights, save_model
 from peft_adapters import assert_same_logits, save_adapter, stock_peft
 from processes import column
+from quantized import quantized_twins
 from results import assert_matches, wait
 from transformers import AutoModelForCausalLM
+
+import atoll
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -47,7 +51,12 @@ def test_the_result_does_not_depend_on_the_micro_batches_or_on_offloading(how, r
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options"),
-    [("tp=2", {"overlap": "tiles"}), ("tp=2,pp=2", {"overlap": "halves"}), ("cp=2", {"split_rows": "all"})],
+    [
+        ("tp=2", {"overlap": "tiles"}),
+        ("tp=2,pp=2", {"overlap": "halves"}),
+        ("cp=2", {"split_rows": "all"}),
+        ("fsdp=2", {}),
+    ],
 )
 def test_the_result_does_not_depend_on_the_layout(layout, options, compare):
     compare("llama", layout, shared=EVERYTHING, **options)
@@ -59,6 +68,35 @@ def test_a_joiner_takes_the_options_from_the_run(reference, fleet, tmp_path):
     wait(fleet(2, model=model, sync="exact", **STEPS, **EVERYTHING))
     assert_matches(tmp_path / "island0", alone)
     assert_same_weights(tmp_path / "island1", alone, 2e-5)
+
+
+def test_dora_on_a_quantized_base_is_trained_evaluated_and_served_as_peft_does(train, chats, tmp_path):
+    original = save_model(tmp_path / "original", hidden_size=64, head_dim=16, intermediate_size=96)
+    packed, expanded = quantized_twins(original, tmp_path)
+    options = EVERYTHING | {"steps": 2, "optimizer": "sgd", "lr": 0.5, "kernels": "torch"}
+    run = train(model=packed, **options)
+    expected = train("expected", model=expanded, **options)
+    assert_matches(run, expected)
+    in_peft = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(expanded), run / "adapter")
+    assert_same_logits(in_peft, AutoModelForCausalLM.from_pretrained(expected / "model"))
+    exact = {"dtype": "float32", "kernels": "torch", "threads": 1}
+    losses = [atoll.evaluate(model=each, data=chats, **exact)["loss"] for each in (run, expected)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    outputs = [
+        atoll.generate(model=each, prompts=["Say 3"], max_tokens=8, temperature=0, **exact)["outputs"]
+        for each in (run, expected)
+    ]
+    assert outputs[0] == outputs[1]
+
+
+def test_a_runs_adapter_refuses_a_base_that_was_replaced(train, chats, command, tmp_path):
+    base = save_model(tmp_path / "base")
+    run = train(model=base, lora=2, steps=1)
+    replaced = AutoModelForCausalLM.from_pretrained(base)
+    replaced.model.norm.weight.data += 1
+    replaced.save_pretrained(base)
+    assert "no longer has the weights" in command("eval", code=2, model=run / "adapter", data=chats)
+    command("eval", model=run / "adapter", base=base, data=chats, threads=1)
 
 
 def test_a_run_resumes_only_with_the_same_options(train, command, recipe):

@@ -4,7 +4,6 @@ An adapter is merged into its base model, unless that is quantized, since mergin
 to the base model's weights, and has the adapter in a file and a key in its config.
 """
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from atoll.config import combinations
 from atoll.config.serve import EngineConfig
 from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import UserError
-from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import AdapterFolder, find_adapter, resolve_base
@@ -23,7 +21,7 @@ from atoll.models.adapters.qlora_run import adapter_of_qlora_run
 from atoll.models.loading import source
 from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.weights import make_meta_model
-from atoll.serving.adapters import read_lora
+from atoll.serving.adapters import Lora, read_lora
 from atoll.serving.runner.lora import BUILT_IN_FILE, BUILT_IN_KEY
 from atoll.serving.runner.parallel_plan import make_serving_plan
 
@@ -62,33 +60,33 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
     if not stays_quantized(base, config):
         return None
 
-    def write(out: Path) -> None:
-        _write(adapter, base, settings_folder, out, trusted)
-
-    files = [*peft_model.small_files(base), *adapter.files, *settings_folder.glob("generation_config.json")]
-    key = hash_of(files, str(base.absolute()))
     try:
         make_serving_plan(config, source.load_config(base, trusted))
-        return cached_folder("unmerged", key, write)
     except NotImplementedError:
+        return None  # Only the paged engine runs an adapter beside its layers.
+    tokenizer = adapter.tokenizer(base, trusted)
+    lora = _lora_to_run_unmerged(adapter, base, len(tokenizer), trusted)
+    if not lora:
         return None
 
+    def write(out: Path) -> None:
+        tensors = load(lora.weights)
+        for name, scale in lora.scales.items():
+            tensors[f"{name}.B"] = tensors[f"{name}.B"].float() * scale
+        write_tensors(out / BUILT_IN_FILE, tensors)
+        peft_model.link_base(adapter, base, BUILT_IN_KEY, out, trusted)
+        peft_model.save_small_files(tokenizer, [base, settings_folder], out)
 
-def _write(adapter: AdapterFolder, base: Path, settings_folder: Path, out: Path, trusted: bool) -> None:
-    tokenizer = adapter.tokenizer(base, trusted)
+    files = [*peft_model.small_files(base), *adapter.files, *settings_folder.glob("generation_config.json")]
+    return cached_folder("unmerged", hash_of(files, str(base.absolute())), write)
+
+
+def _lora_to_run_unmerged(adapter: AdapterFolder, base: Path, num_tokens: int, trusted: bool) -> Lora | None:
+    """None if only merging can apply the adapter, or if its tokenizer has more tokens than the base model."""
     meta_model = make_meta_model(source.load_config(base, trusted), trusted)
+    if num_tokens > len(meta_model.get_input_embeddings().weight):
+        return None
     try:
-        lora = read_lora(adapter, meta_model)
-    except UserError as error:
-        raise NotImplementedError from error
-    if len(tokenizer) > len(meta_model.get_input_embeddings().weight):
-        raise NotImplementedError
-    tensors = load(lora.weights)
-    for name, scale in lora.scales.items():
-        tensors[f"{name}.B"] = tensors[f"{name}.B"].float() * scale
-    write_tensors(out / BUILT_IN_FILE, tensors)
-    settings = json.loads((base / "config.json").read_bytes()) | {BUILT_IN_KEY: hash_of(adapter.files)}
-    (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    for path in [*source.weight_files(base), *(base.glob("*.py") if trusted else ())]:
-        link_file(out / path.name, path)
-    peft_model.save_small_files(tokenizer, [base, settings_folder], out)
+        return read_lora(adapter, meta_model)
+    except UserError:
+        return None

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
+from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.gguf.cache import source_files
 from atoll.models.loading import hub, source
+from atoll.models.loading.cache import hash_of
 from atoll.models.loading.download import fetch
 
 CONFIG = "adapter_config.json"
@@ -166,7 +168,35 @@ def resolve_base(adapter: AdapterFolder, base: str | None, weights: bool, trust_
     except UserError as error:
         problem = str(error).replace("--model ", "")
         raise UserError(f"Cannot use the base model of {adapter.path}: {problem} --base names another.") from None
+    if weights and not base and not hub.parse(name):
+        _require_weights_of_run(adapter, name, folder)
     return lasting_name(name, folder), folder
+
+
+def weights_id(folder: Path) -> str:
+    """A hash of the weights. Without weights, the config stands for them."""
+    return hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
+
+
+def base_id_of_run(run: Path) -> str | None:
+    """The `weights_id` of the base model that a run trained on, if the run has recorded it."""
+    try:
+        start = read_starting_point(run / "base")
+        # The identity of a run that began with an adapter or with added tokens covers those too.
+        return start.base_id if start.model_id else json.loads((run / "run.json").read_bytes())["identity"]["model"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _require_weights_of_run(adapter: AdapterFolder, name: str, base: Path) -> None:
+    """A hub model is pinned to its commit, but a local one may have been replaced since a run trained on it."""
+    run = _run_of(adapter.path.absolute())
+    recorded = base_id_of_run(run) if run and not source.weight_files(run / "base") else None
+    if recorded and recorded != weights_id(base):
+        raise UserError(
+            f"{name} no longer has the weights that {adapter.path} was trained on. Give --base the original model, or "
+            "this one to use it anyway."
+        )
 
 
 def lasting_name(name: str, folder: Path) -> str:
@@ -205,12 +235,15 @@ def _download_adapter(named: hub.HubModel, trust_remote_code: bool) -> AdapterFo
     return None if is_whole_model else AdapterFolder.open(folder)
 
 
-def _quantized_base_of_run(adapter: Path) -> Path | None:
+def _run_of(adapter: Path) -> Path | None:
     in_sweep = adapter.parent.parent.name == "sweep"
     run = adapter.parents[2] if in_sweep else adapter.parent
-    base = run / "base"
-    is_kept = adapter.name == "adapter" and (run / "run.json").is_file() and source.weight_files(base)
-    return base if is_kept and source.is_quantized(base) else None
+    return run if adapter.name == "adapter" and (run / "run.json").is_file() else None
+
+
+def _quantized_base_of_run(adapter: Path) -> Path | None:
+    run = _run_of(adapter)
+    return run / "base" if run and source.weight_files(run / "base") and source.is_quantized(run / "base") else None
 
 
 def _weights_in(folder: Path) -> Path | None:

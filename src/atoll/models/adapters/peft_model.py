@@ -80,14 +80,19 @@ def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_
         if not is_close(trial_logits(model), expected):
             raise ValueError("its virtual tokens are more than a KV cache before the prompt")
     write_tensors(out / virtual_tokens.FILE, kv_cache)
-    settings = json.loads((base / "config.json").read_bytes()) | {virtual_tokens.CONFIG_KEY: hash_of(adapter.files)}
+    link_base(adapter, base, virtual_tokens.CONFIG_KEY, out, trust_remote_code)
+    save_small_files(adapter.tokenizer(base, trust_remote_code), [base, adapter.tokenizer_folder], out)
+
+
+def link_base(adapter: AdapterFolder, base: Path, config_key: str, out: Path, trust_remote_code: bool) -> None:
+    """Links to the base model's weights and code. Its config gains `config_key`, which identifies the adapter."""
+    settings = json.loads((base / "config.json").read_bytes()) | {config_key: hash_of(adapter.files)}
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     linked = source.weight_files(base)
     if trust_remote_code:
         linked += base.glob("*.py")
     for path in linked:
         link_file(out / path.name, path)
-    save_small_files(adapter.tokenizer(base, trust_remote_code), [base, adapter.tokenizer_folder], out)
 
 
 @contextmanager

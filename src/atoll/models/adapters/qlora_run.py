@@ -3,12 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from atoll.core.errors import UserError
-from atoll.models.adapters.folder import CONFIG, AdapterFolder, resolve_base
-from atoll.models.adapters.starting_folder import weights_id
-from atoll.models.adapters.starting_point import read_starting_point
+from atoll.models.adapters.folder import CONFIG, AdapterFolder, base_id_of_run, resolve_base, weights_id
 from atoll.models.loading import source
 
 
@@ -24,14 +20,6 @@ def adapter_of_qlora_run(run: Path, trust_remote_code: bool) -> tuple[AdapterFol
         if not source.is_quantized(resolve_base(adapter, None, False, trust_remote_code)[1]):
             return None
         base = resolve_base(adapter, None, True, trust_remote_code)[1]
-        if base == run.absolute() / "base" or weights_id(base) == _recorded_weights_id(run):
+        if base == run.absolute() / "base" or weights_id(base) == base_id_of_run(run):
             return adapter, base
     return None
-
-
-def _recorded_weights_id(run: Path) -> str | None:
-    try:
-        record = msgspec.json.decode((run / "run.json").read_bytes())
-        return read_starting_point(run / "base").base_id or record["identity"]["model"]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None

@@ -23,6 +23,7 @@ from atoll.models.adapters.folder import (
     lasting_name,
     refuse_base_without_adapter,
     resolve_base,
+    weights_id,
 )
 from atoll.models.adapters.peft_settings import init_changes_base, is_lora, is_plain_lora
 from atoll.models.adapters.starting_point import ADAPTER_WEIGHTS, FORMAT, RECORD, StartingPoint, load_starting_adapter
@@ -70,11 +71,6 @@ def starting_folder(
     key = hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
     writer = _FolderWriter(adapter, base_folder, new_tokens, bool(weight_files), trust_remote_code)
     return cached_folder("starts", key, lambda out: writer.write(start, out))
-
-
-def weights_id(folder: Path) -> str:
-    """A hash of the weights. Without weights, the config stands for them."""
-    return hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
 
 
 @dataclass(frozen=True)

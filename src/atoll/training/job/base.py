@@ -23,7 +23,7 @@ from atoll.data.corpus import ROW_NAMES, Corpus
 from atoll.data.holdout import HoldoutSplit, last_of_each_source, sample_holdout
 from atoll.data.mix import MixedOrder, SourceShare, source_shares
 from atoll.data.order import SampleOrder
-from atoll.models.adapters.starting_folder import weights_id
+from atoll.models.adapters.folder import weights_id
 from atoll.models.loading import source
 from atoll.scoring.metrics import default_max_tokens, open_metrics
 from atoll.scoring.prompts import EvalPrompts

@@ -13,7 +13,7 @@ from atoll.core import user_functions
 from atoll.core.errors import UserError
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL
 from atoll.data.sources import local_path, split_columns
-from atoll.models.adapters.starting_folder import weights_id
+from atoll.models.adapters.folder import weights_id
 from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.ladder import ladder_layers
 from atoll.models.loading import hub, source
