@@ -5,12 +5,13 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from atoll.config.options import column_names
 from atoll.data.prepare import ReadOptions, prepare
 from peers.recipe import IGNORED, Row
 
 
-def write_rows(source: Path, model: str | Path, seq_len: int, out: Path) -> Path:
-    corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), ReadOptions(seq_len=seq_len))
+def write_rows(source: Path, model: str | Path, seq_len: int, out: Path, columns: str | None = None) -> Path:
+    corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), ReadOptions(seq_len, column_names(columns)))
     rows: list[Row] = []
     for index in range(len(corpus)):
         ids = corpus[index].ids.tolist()

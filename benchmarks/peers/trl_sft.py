@@ -1,6 +1,7 @@
 """Fine-tunes with TRL's SFTTrainer on the CPU, in one of the configurations worth trying there."""
 
 import argparse
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,7 @@ def load_model(args: argparse.Namespace) -> Any:
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, quantization_config=nf4, device_map="cpu")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--model", "--configuration"):
         parser.add_argument(flag, required=True)
@@ -96,7 +97,8 @@ def main() -> None:
     parser.add_argument("--lr", type=float)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--quantize", choices=["nf4"], help="QLoRA with bitsandbytes")
-    args = parser.parse_args()
+    parser.add_argument("--lora-settings", type=json.loads, default={}, help="further fields of LoraConfig, as JSON")
+    args = parser.parse_args(arguments)
     torch.set_num_threads(args.threads)
     set_seed(args.seed)
 
@@ -106,9 +108,8 @@ def main() -> None:
     if not fields.get("packing"):
         order = SampleOrder(len(rows), args.batch, args.seed)
         rows = [rows[index] for step in range(1, args.steps + 1) for index in order.rows(step)]
-    lora = args.lora and LoraConfig(
-        r=args.lora, lora_alpha=2 * args.lora, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    lora_settings = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | args.lora_settings
+    lora = args.lora and LoraConfig(r=args.lora, lora_alpha=2 * args.lora, **lora_settings)
     trainer = SFTTrainer(
         model=load_model(args),
         processing_class=AutoTokenizer.from_pretrained(args.model),
