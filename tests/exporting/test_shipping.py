@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import atoll
 from atoll.core.errors import AtollError, UserError
 from atoll.models.loading.presets import byte_tokenizer
-from atoll.scoring.stored import MetricChange, RunSummary, SampleCompletions, write_summary
+from atoll.scoring.stored import MetricChange, RunSummary, SampleCompletions, format_metric, write_summary
 from atoll.shipping import card
 from atoll.shipping.origin import Origin
 
@@ -137,6 +137,23 @@ def test_metrics_are_shown_only_beside_the_weights_that_they_measured(run, tmp_p
         atoll.export(copy, out=tmp_path / "out", **QUICK)
         text = (tmp_path / "out/README.md").read_text()
         assert ("| `chrf` | 12.50 | 40.25 | +20 to +35.5 |" in text) == is_shown and PRIVATE not in text
+
+
+def test_the_card_of_a_preference_run_on_a_mix_has_the_metrics_of_its_result(model, tmp_path, tmp_path_factory):
+    rows = [{"question": f"{PRIVATE} {n}", "chosen": PRIVATE, "rejected": "no"} for n in range(8)]
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = [f"{tmp_path / name}.jsonl::prompt=question" for name in ("first", "second")]
+    (tmp_path / "metric.py").write_text("def size(completion, row):\n    return 1 + sum(completion.encode())\n")
+    options = {"metric": f"{tmp_path}/metric.py:size", "metric_tokens": 8, "kernels": "torch"}
+    options |= {"lora": 2, "lora_dropout": 0.1, "dora": True}
+    result = atoll.train(model=model, data=data, eval_data=data[0], out=tmp_path / "run", **options, **RECIPE)
+    text = (tmp_path / "run/model/README.md").read_text()
+    assert_nothing_private({"card": text.encode()}, tmp_path_factory)
+    assert "dpo" in ModelCard(text).data.tags and "`first.jsonl`, `second.jsonl`" in text
+    assert "| `--beta` | `0.1` |" in text
+    before, after = (format_metric(metrics["size"]) for metrics in (result.first_metrics, result.metrics))
+    assert f"| `size` | {before} | {after} |" in text
 
 
 def test_the_license_outlasts_the_base_model(model, data, tmp_path):

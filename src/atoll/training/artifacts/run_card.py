@@ -18,6 +18,7 @@ from atoll.core.user_functions import function_name
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.readers.files import format_of
 from atoll.data.readers.hub import HUB_NAME
+from atoll.data.sources import split_columns
 from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.loading import source
 from atoll.models.loading.presets import PRESETS
@@ -27,11 +28,13 @@ from atoll.shipping.origin import Origin, last_part, public_name
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.sweep_results import best_run, lines_of_run
 from atoll.training.held_out import has_baseline
+from atoll.training.objectives.base import PREFERENCE_SETTINGS, make_objective
 from atoll.training.telemetry.logger import LogLine, read_lines
 
-_BESIDES_IDENTITY = ("steps", "epochs", "data_weights", "holdout", "patience")
+_BESIDES_IDENTITY = ("teacher", "steps", "epochs", "data_weights", "holdout", "patience")
+_PREFERENCE_OBJECTIVES = ("dpo", "kto", "orpo", "simpo")
 _NOT_IN_RECIPE = ("objective", "dropout", "holdout_split")
-_WORDS = ("optimizer", "schedule", "lora_targets", "quantize", "train_tokens", "loss", "betas", "data_weights")
+_WORDS = ("optimizer", "schedule", "lora_targets", "quantize", "train_tokens", "loss", "data_weights")
 """The options whose text is shown as it is. Any other text may be a path, a host or a part of the data."""
 _ROWS_FROM_PYTHON = re.compile(r"python-[0-9a-f]{24}\.\w+")
 
@@ -60,19 +63,22 @@ def run_card(
     run_step = -(-step // len(names))
     # Those of `rl` are only in the file.
     options = read_toml(folder.config) | asdict(runs[variant])
+    if config.objective in _PREFERENCE_OBJECTIVES:  # Their defaults are not in the config.
+        options |= asdict(make_objective(runs[variant]))
     data = _read_data_event(folder)
 
     results = _held_out_results(folder, lines_of_run(variant, names, lines) if variant else lines, run_step)
     summary = read_summary(folder.path)
     if summary and (summary.step, best) != (step, variant):
         summary = None  # It is of other weights.
+    sources = _without_columns(config.data)
     training = Training(
         objective=_objective(options, data),
         num_steps=run_step,
-        recipe=_recipe(options, [*folder.identity(), *_BESIDES_IDENTITY]),
-        data=[_data_name(name) for name in listed(config.data)],
-        validation_data=[_data_name(name) for name in listed(config.eval_data)],
-        hub_datasets=list(dict.fromkeys(filter(None, map(_hub_dataset, listed(config.data))))),
+        recipe=_recipe(options, [*folder.identity(), *PREFERENCE_SETTINGS, *_BESIDES_IDENTITY]),
+        data=[_data_name(name) for name in sources],
+        validation_data=[_data_name(name) for name in _without_columns(config.eval_data)],
+        hub_datasets=list(dict.fromkeys(filter(None, map(_hub_dataset, sources)))),
         num_samples=data.rows,
         is_federated=config.is_federated,
         results=results | (summary.metrics if summary else {}),
@@ -130,6 +136,10 @@ def _value_text(option: str, value: Any) -> str | None:
     return value if option in _WORDS else None
 
 
+def _without_columns(sources: str | Sequence[str] | None) -> list[str]:
+    return [split_columns(name)[0] for name in listed(sources)]
+
+
 def _data_name(name: str) -> str:
     if name in (BUILTIN, BUILTIN_EVAL):
         return "Python's documentation"
@@ -147,7 +157,7 @@ def _hub_dataset(name: str) -> str | None:
 
 def _held_out_results(folder: RunDirectory, lines: Sequence[LogLine], step: int) -> dict[str, MetricChange]:
     results = {}
-    for key in ("eval_loss", "eval_reward"):
+    for key in ("eval_loss", "eval_reward", "eval_reward_accuracy"):
         values = {line["step"]: line[key] for line in lines if line.get(key) is not None and math.isfinite(line[key])}
         if step in values:
             before = values.get(0) if has_baseline(folder.metrics) else None
