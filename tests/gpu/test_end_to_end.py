@@ -117,6 +117,7 @@ OVER_NCCL = (share_gpu, as_local_island)
 TRAINING = [
     Case("full", dtypes=BOTH, on_mps=True),
     Case("lora", recipe=LORA, dtypes=BOTH, on_mps=True),
+    Case("dora and dropout", recipe=LORA | {"lora_targets": "v_proj,mlp", "dora": True, "lora_dropout": 0.2}),
     Case("lora and tokens", recipe=LORA | {"add_tokens": "<new>", "train_tokens": "257"}),
     Case("qlora", recipe=QLORA, on_mps=True, block_type=Q4_0),
     Case("qlora with experts", recipe=QLORA, family="mixtral", block_type=Q4_0),
