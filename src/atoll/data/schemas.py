@@ -4,14 +4,13 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
 from atoll.core.values import as_text, is_blank, plain_name
 from atoll.data.conversation import CHOSEN_ALONE, ColumnValues, build_chat, is_written_turns, turns_in
-from atoll.data.corpus import CorpusKind
 from atoll.data.extra_columns import (
     LEAVE_OUT,
     as_context,
@@ -25,6 +24,9 @@ from atoll.data.extra_columns import (
 from atoll.data.preferences import CONVERSATION_COLUMNS, SIDES, Continuation, build_sides, with_final_response_only
 from atoll.data.sources import DataSource, find_mapped_parts
 from atoll.data.splits import SPLIT_COLUMN, Purpose, split_of_row
+
+if TYPE_CHECKING:  # The checks at start-up do without numpy.
+    from atoll.data.corpus import CorpusKind
 
 _USUAL_PAIRS = [
     ("instruction", "output"),
@@ -106,7 +108,7 @@ class ColumnMapping:
         matched = self._match_columns(names)
         return self._find_schema(matched) is not None or self._has_chosen(matched)
 
-    def kind_of(self, fields: dict[str, Any]) -> CorpusKind | None:
+    def kind_of(self, fields: dict[str, Any]) -> "CorpusKind | None":
         """The kind of corpus that a record asks for. None if later records must tell."""
         matched = self._match_columns(fields)
         if self._is_pair(fields, matched):
@@ -127,7 +129,7 @@ class ColumnMapping:
             return "samples"
         return None if kto_label(value) else "labeled"
 
-    def read_as(self, kind: CorpusKind, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, list[Example]]:
+    def read_as(self, kind: "CorpusKind", fields: dict[str, Any], notes: ReadNotes) -> tuple[str, list[Example]]:
         """The name of the record's schema, and the rows that it gives a corpus of this kind."""
         if kind == "samples":
             format, content = self.read(fields, notes)
@@ -258,7 +260,7 @@ class ColumnMapping:
             return ("text", "completion") if "text" in self.renames and "completion" in matched else None
         return schema
 
-    def _wrong_kind_error(self, kind: CorpusKind, fields: dict[str, Any], matched: Mapping[str, object]) -> BadRecord:
+    def _wrong_kind_error(self, kind: "CorpusKind", fields: dict[str, Any], matched: Mapping[str, object]) -> BadRecord:
         if any(name not in matched for name in self.renames):
             return self._unknown_columns_error(fields)
         if kind == "pairs":
