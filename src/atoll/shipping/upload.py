@@ -81,7 +81,7 @@ class HubRepo:
             contents = self._read_contents(files)
             kept = self._documents_to_keep(contents) & files.keys()
             stale = {name for name in contents.own - files.keys() if self._is_replaced(name)}
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(name, _shareable(name, files[name])) for name in sorted(files.keys() - kept)),
                 *(CommitOperationDelete(name) for name in sorted(stale)),
             ]
