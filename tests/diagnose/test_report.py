@@ -23,10 +23,29 @@ from processes import as_flags
 from atoll.cli import run as command
 from atoll.core.text import printable
 from atoll.diagnose.doctor import Diagnosis
-from atoll.diagnose.entries import BandwidthSample, End, Finding, Flow, Header, Incident, Notice, StepEntry, encode
+from atoll.diagnose.entries import (
+    BandwidthSample,
+    End,
+    Finding,
+    Flow,
+    Header,
+    Incident,
+    IslandJoined,
+    Notice,
+    StepEntry,
+    encode,
+)
 from atoll.diagnose.owner import RecordingOwner
 from atoll.diagnose.report import page
-from atoll.diagnose.report.run_summary import MetricHistory, RunSummary, SampledGroup, read_metrics, read_run_summary
+from atoll.diagnose.report.run_summary import (
+    ComparedCompletion,
+    MetricHistory,
+    RunSummary,
+    SampledGroup,
+    read_metrics,
+    read_run_summary,
+)
+from atoll.scoring import stored
 from atoll.training.learner import Learner
 
 HOSTILE = ("<script>document.title='x'</script>", '"><img src=x onerror=alert(1)>', "'</title></svg>&amp;<style>")
@@ -154,7 +173,10 @@ def page_naming(text):
     findings = [Finding("crash", text, 1, 1, text, 1.0, text)]
     diagnosis = Diagnosis("dead", findings, [], rounds, [Incident("failed", text, "p", "1", 1, text, text)])
     samples = [SampledGroup(1, text, [text], [1.0])]
-    html = page.render(RunSummary(text, text, diagnosis, MetricHistory({text: {1: 2.0}}), [], samples, [text]))
+    metrics = MetricHistory({text: {1: 2.0}}, others={f"key {text}": {text: {1: 2.0}}})
+    results = stored.RunSummary(step=1, last_step=1, metrics={text: stored.MetricChange(0.0, 1.0)}, notes=[text])
+    extras = {"recipe": {text: text}, "results": results, "completions": [ComparedCompletion(text, text, text, text)]}
+    html = page.render(RunSummary(text, text, diagnosis, metrics, [], samples, [text], **extras))
     return Page(html.encode().decode())
 
 
@@ -178,7 +200,9 @@ def test_the_policy_admits_the_style_sheet_and_nothing_else():
     assert policy == f"default-src 'none'; style-src 'sha256-{digest.decode()}'; base-uri 'none'; form-action 'none'"
 
 
-_KEYS = st.sampled_from(["loss", "eval_loss", "eval_losses", "tokens", "islands", "seconds", "run"])
+_KEYS = st.sampled_from(
+    ["loss", "eval_loss", "eval_losses", "tokens", "islands", "seconds", "run", "lr", "eval_metrics"]
+)
 _VALUES = st.none() | st.floats() | st.integers() | st.text(max_size=3) | st.lists(st.none(), max_size=1)
 _LINES = st.builds(lambda step, rest: {"step": step, **rest}, st.integers(3), st.dictionaries(_KEYS, _VALUES))
 
@@ -215,7 +239,8 @@ def test_an_old_folder_gives_its_loss_and_stays_untouched(record, tmp_path):
     before, out = sorted(record.parent.rglob("*")), tmp_path / "new/page.html"
     assert command(["report", str(record.parent), "--out", str(out)]) == 0
     shown = Page(out.read_text())
-    assert "no recording" in shown["warnings"] and shown.find("loss", "polyline") and shown.find("members", "polyline")
+    assert "no recording" in shown["warnings"] and shown.find("loss", "polyline")
+    assert "--batch" in shown["recipe"] and shown.find("lr", "polyline") and shown.find("grad_norm", "polyline")
     assert ("lr=0.01 lr=0.003" in shown["loss"]) == record.parent.name.startswith("sweep")
     assert sorted(record.parent.rglob("*")) == before and list(out.parent.iterdir()) == [out]
 
@@ -227,7 +252,7 @@ def test_a_live_run_without_steps_and_a_dead_one(tmp_path):
     owner.close()
     (run / "timings/owner.json").write_bytes(mark)
     shown = report(run, "--trace", run / "trace.json")
-    assert "The run is dead" in shown["summary"] and "crash" in shown["findings"] and "only" in shown["members"]
+    assert "The run is dead" in shown["summary"] and "crash" in shown["findings"] and "only" in shown["findings"]
     assert "vanished" in [event["name"] for event in json.loads((run / "trace.json").read_text())["traceEvents"]]
 
 
@@ -248,6 +273,72 @@ def test_goodput_leaves_out_evaluation_and_counts_no_stall():
     evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=MetricHistory(evaluating_s={0: 4.0}))
     assert "goodput 70%" in Page(evaluated)["summary"]
     assert "goodput 17%" in Page(rendered([[step("a", 1), step("b", 1, seconds=9.0, compute_s=8.7)]]))["summary"]
+
+
+def test_one_machines_page_has_the_recipe_curves_and_results_and_no_fleet(tmp_path):
+    lines = [
+        {"step": n, "loss": 1 / n, "lr": n * 1e-5, "grad_norm": 3.0, "reward_margin": n / 2, "reward_accuracy": n / 4}
+        for n in range(1, 5)
+    ]
+    lines += [
+        {"step": n, "eval_loss": 1.0, "eval_metrics": {"chrf": 20.0 + n}, "eval_reward_margin": 1} for n in (0, 2, 4)
+    ]
+    run = write_run(tmp_path, [step("a", n, islands=1, wait_s=0, transfer_s=0) for n in range(1, 5)], lines)
+    options = (
+        'objective = "dpo"\nlr = 4e-05\ndata = ["/home/me/pairs.jsonl"]\nlisten = "secret:1"\nstore = "s3://secret"'
+    )
+    (run / "config.toml").write_text(options)
+    for number, text in ((0, "Um."), (4, "Four.")):
+        stored.write_completions(run, number, [stored.Completion(prompt="2+2?", references=["4"], completion=text)])
+    metrics = {
+        "chrf": stored.MetricChange(20.0, 24.0, (1.5, 6.5)),
+        "exact": stored.MetricChange(0.5, 0.25, (-0.5, 0.1)),
+    }
+    stored.write_summary(run, stored.RunSummary(step=4, last_step=4, metrics=metrics, num_prompts=1))
+
+    shown = report(run)
+    assert shown["recipe"].split()[1:7] == ["--data", "pairs.jsonl", "--objective", "dpo", "--lr", "4e-05"]
+    assert not re.search("secret|/home", (run / "report.html").read_text())
+    assert "chrf 20.00 24.00 +4.00 +1.50 to +6.50 exact" in shown["metrics"]
+    assert "-0.2500 -0.5000 to +0.1000, so the change may be noise" in shown["metrics"]
+    assert "2+2? Um. Four. 4" in shown["completions"]
+    titles = {"lr": "Learning rate", "grad_norm": "Gradient norm", "metric-0": "chrf"}
+    for key, title in (titles | {"objective-0": "Reward margin", "objective-1": "Reward accuracy"}).items():
+        assert shown[key].startswith(title) and shown.find(key, "polyline")
+    assert "evaluation" in shown["objective-0"] and "other islands" not in shown["time"]
+    assert not {"members", "links", "goodput", "speedup", "objective-2"} & set(shown.elements)
+
+
+def two_islands(folder, machine, host, cores, step_s=1.0, num_tokens=400):
+    """In each step the fast island takes 0.6 s for 300 tokens, and 0.1 s to update."""
+    entries = [
+        IslandJoined("fast", "p", "1", 0, 0, "m", "h", "cpu", 1, [0]),
+        IslandJoined("slow", "q", "1", 0, 0, machine, host, "cpu", 1, cores),
+    ]
+    for n in range(1, 11):
+        shared = {"seconds": 60.0 if n == 1 else step_s, "warming_up": n == 1, "data_s": 0.0, "update_s": 0.1}
+        entries += [step("fast", n, tokens=300, pass_s=0.6, **shared), step("slow", n, pass_s=0.6, **shared)]
+    return write_run(folder, entries, [{"step": n, "loss": 1.0, "tokens": num_tokens * n} for n in range(1, 11)])
+
+
+@pytest.mark.parametrize(
+    ("step_s", "num_tokens", "factor"),
+    [(0.75, 400, 1.2), (1.8, 400, 0.5), (0.7, 300, 1.0)],
+    ids=["faster", "slower", "the second island repeats work"],
+)
+def test_the_speedup_is_over_the_fastest_machine_alone(step_s, num_tokens, factor, tmp_path, capsys):
+    shown = report(two_islands(tmp_path, "other", "other", [0], step_s, num_tokens), "--json")
+    found = json.loads(capsys.readouterr().out)["speedup"]
+    assert (found["fastest"], found["factor"]) == ("fast", pytest.approx(factor))
+    assert found["measured_s"] == pytest.approx(9 * step_s)
+    assert all(words in shown["speedup"] for words in (f"{factor:.2f} times as fast", "Measured:", "not timed alone"))
+
+
+@pytest.mark.parametrize(("machine", "cores"), [("m", [1]), ("other", [0, 1])], ids=["one command", "shared cores"])
+def test_islands_on_one_machine_claim_no_speedup(machine, cores, tmp_path):
+    shown = report(two_islands(tmp_path, machine, "h", cores))
+    assert "speedup" not in shown.elements and "speedup" not in shown["summary"]
+    assert "shared one machine" in shown["members"]
 
 
 def test_local_links_and_several_paths():

@@ -36,16 +36,19 @@ def main(arguments: list[str]) -> None:
     out = Path(flags.out) if flags.out else None
     trace = Path(flags.trace) if flags.trace else None
 
+    from atoll.diagnose.report.speedup import estimate_speedup
     from atoll.diagnose.report.write import write_report
 
     def work() -> dict[str, Any]:
         account, page = write_report(flags.run, out, trace)
+        speedup = estimate_speedup(account)
         return {
             "report": _spelled(page),
             "trace": trace and _spelled(trace.expanduser().resolve()),
             "state": account.diagnosis.state,
             "findings": [msgspec.structs.asdict(finding) for finding in account.diagnosis.findings],
             "warnings": account.warnings,
+            "speedup": speedup and speedup._asdict(),
         }
 
     print_result(flags.json, work, _in_words)
@@ -58,4 +61,7 @@ def _spelled(path: Path) -> str:
 
 def _in_words(result: dict[str, Any]) -> str:
     lines = [f"Warning: {warning}" for warning in result["warnings"]]
+    if result["speedup"]:
+        sentence = "The {num_machines} machines were an estimated {factor:.2f} times as fast as the fastest one alone."
+        lines.append(sentence.format(**result["speedup"]))
     return "\n".join([*lines, *(f"Wrote {result[key]}." for key in ("report", "trace") if result[key])])

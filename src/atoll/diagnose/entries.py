@@ -79,6 +79,8 @@ class StepEntry(_Entry, tag="step"):
     """The training thread's time waiting for a core during those passes."""
     flows: list[Flow] = []
     round_trips_s: dict[Name, Seconds] = {}
+    update_s: Seconds = 0.0
+    """The optimizer step's part of `compute_s`."""
     warming_up: bool = False
     skipped: bool = False
     """The gradient to commit was not finite."""

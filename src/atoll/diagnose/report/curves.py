@@ -12,7 +12,7 @@ from atoll.diagnose.entries import StepEntry
 from atoll.diagnose.report.chart import Axis, Chart, Point, Series, plot
 from atoll.diagnose.report.run_summary import MetricHistory
 
-_NUM_COLORS = 8
+NUM_COLORS = 8
 _MAX_LAYERS = 128
 _MAX_EXPERTS = 512
 _LOAD_LIMITS = {"idle": 0.5, "even": 1.5, "busy": 3}
@@ -70,7 +70,7 @@ def loss_chart(axis: Axis, metrics: MetricHistory) -> LossChart | None:
     names = list(metrics.losses | metrics.eval_losses)
     if not names:
         return None
-    best = sorted(names, key=lambda name: last_value(metrics.losses.get(name, {})))[:_NUM_COLORS]
+    best = sorted(names, key=lambda name: last_value(metrics.losses.get(name, {})))[:NUM_COLORS]
     is_sweep = names != [""]
     series = []
     legend = []

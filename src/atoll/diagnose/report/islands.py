@@ -13,6 +13,8 @@ from atoll.diagnose.report.run_summary import RunSummary
 PHASES = ("data", "compute", "waiting", "transfer", "other")
 _MAX_SHOWN = 16
 _COLUMNS_PER_DOT = 4
+_SMALLEST_SHARE = 0.1
+"""The percentage of a bar that can be seen."""
 
 StepsByIsland = Mapping[str, list[StepEntry]]
 StepSpan = tuple[int, int]
@@ -97,6 +99,12 @@ def lane(axis: Axis, island: str, steps: Sequence[StepEntry], others: Sequence[O
 
 def time_breakdowns(islands: StepsByIsland) -> list[TimeBreakdown]:
     return [_time_breakdown(name, steps) for name, steps in islands.items() if any(entry.seconds for entry in steps)]
+
+
+def phases_taken(breakdowns: Sequence[TimeBreakdown]) -> list[str]:
+    """The `PHASES` that any island spent time in."""
+    taken = {bar.name for breakdown in breakdowns for bar in breakdown.phases if bar.share >= _SMALLEST_SHARE}
+    return [phase for phase in PHASES if phase in taken]
 
 
 def _time_breakdown(island: str, steps: Sequence[StepEntry]) -> TimeBreakdown:

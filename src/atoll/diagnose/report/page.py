@@ -18,10 +18,11 @@ from jinja2.lexer import Token, TokenStream
 from atoll.core.text import printable
 from atoll.core.units import bit_rate
 from atoll.diagnose.entries import Incident, Notice
-from atoll.diagnose.report import curves, islands, units
+from atoll.diagnose.report import curves, islands, speedup, training_curves, units
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.links import link_matrix
 from atoll.diagnose.report.run_summary import MetricHistory, RunSummary
+from atoll.scoring.stored import format_metric
 
 _PACKAGE = "atoll.diagnose.report"
 _MAX_FINDINGS = 20
@@ -44,6 +45,10 @@ def render(run: RunSummary) -> str:
             f"Of {len(all_islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
         )
 
+    num_islands = max([len(all_islands), *metrics.islands.values()])
+    time_breakdowns = islands.time_breakdowns(shown)
+    gain = speedup.estimate_speedup(run)
+
     style = files(_PACKAGE).joinpath("templates/style.css").read_text(encoding="utf-8")
     template = _environment().get_template("page.html")
     return template.render(
@@ -51,21 +56,27 @@ def render(run: RunSummary) -> str:
         policy=_content_security_policy(style),
         run=run,
         last_step=last_step,
-        num_islands=len(all_islands) or max(metrics.islands.values(), default=0),
+        num_islands=len(all_islands) or num_islands,
+        has_fleet=num_islands > 1 or any(entry.flows for steps in shown.values() for entry in steps),
+        speedup=gain,
+        is_on_one_machine=speedup.is_on_one_machine(run),
         timed_steps=[point.step for point in goodputs],
         timed_axis=timed_axis,
-        key_figures=_key_figures(metrics, goodputs),
+        key_figures=_key_figures(metrics, goodputs, gain),
         findings=findings,
         rl=curves.rl_charts(axis, metrics),
         loss=curves.loss_chart(axis, metrics),
+        metric_charts=training_curves.metric_charts(axis, metrics),
+        objective_charts=training_curves.objective_charts(axis, metrics),
+        optimizer_charts=training_curves.optimizer_charts(axis, metrics),
         goodput=curves.goodput_chart(timed_axis, goodputs),
         step_time=curves.step_time_chart(timed_axis, diagnosis.rounds),
         experts=curves.expert_charts(axis, metrics),
         omitted_note=omitted_note,
         fleet_size=islands.fleet_size_chart(axis, run, shows_all_lanes=not omitted_note),
         lanes=[islands.lane(timed_axis, name, steps, diagnosis.others) for name, steps in shown.items()],
-        time_breakdowns=islands.time_breakdowns(shown),
-        phase_legend=[(phase, phase) for phase in islands.PHASES],
+        time_breakdowns=time_breakdowns,
+        phase_legend=[(phase, phase) for phase in islands.phases_taken(time_breakdowns)],
         links=link_matrix(shown, diagnosis.others, findings),
         events=_events(run),
     )
@@ -76,7 +87,7 @@ def _content_security_policy(style: str) -> str:
     return f"default-src 'none'; style-src 'sha256-{style_hash}'; base-uri 'none'; form-action 'none'"
 
 
-def _key_figures(metrics: MetricHistory, goodputs: Sequence[Point]) -> dict[str, str]:
+def _key_figures(metrics: MetricHistory, goodputs: Sequence[Point], gain: speedup.Speedup | None) -> dict[str, str]:
     figures = {}
     for label, by_run in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
         if by_run:
@@ -94,7 +105,13 @@ def _key_figures(metrics: MetricHistory, goodputs: Sequence[Point]) -> dict[str,
         computing_s = sum((point.value or 0.0) * point.weight for point in goodputs)
         figures["training time"] = units.duration(training_s)
         figures["goodput"] = f"{computing_s / training_s:.0%}"
+    if gain:
+        figures["estimated speedup"] = f"{gain.factor:.2f}x"
     return figures
+
+
+def _signed_metric(value: float) -> str:
+    return format_metric(value) if value < 0 else f"+{format_metric(value)}"
 
 
 def _events(run: RunSummary) -> list[tuple[int, str]]:
@@ -149,9 +166,11 @@ def _environment() -> Environment:
     environment.globals["span"] = units.span
     environment.filters.update(
         bit_rate=bit_rate,
+        change=_signed_metric,
         clipped=units.clipped,
         counted=units.count,
         duration=units.duration,
+        metric=format_metric,
         number="{:,.0f}".format,
         percent="{:.2f}%".format,
         size=units.size,

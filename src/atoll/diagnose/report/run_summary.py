@@ -5,20 +5,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 from atoll.core.bounded_reads import load_toml
 from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.doctor import Diagnosis, diagnose
 from atoll.diagnose.entries import Count, Name, Seconds
 from atoll.diagnose.log import jsonl_lines
+from atoll.diagnose.report.recipe import recipe_of, without_folders
+from atoll.scoring import stored
 
 T = TypeVar("T")
 _NUM_SAMPLE_GROUPS = 3
-_Value = Annotated[float, Meta(ge=-1e300, le=1e300)] | None
+_NUM_COMPLETIONS = 5
+_MAX_OTHER_CURVES = 64
+_BOOKKEEPING = {
+    *("format", "time", "bytes_sent", "bytes_within_machines", "bytes_between_machines", "waited_s", "idle_share"),
+    *("peak_activations", "loss_scale", "overflows", "copied_experts", "samples", "cut", "eval_cut", "tied_groups"),
+    *("failed_groups", "tool_calls", "failed_tools"),
+}
+"""The numbers in `metrics.jsonl` that get no chart."""
+_MAX_VALUE = 1e300
+_Value = Annotated[float, Meta(ge=-_MAX_VALUE, le=_MAX_VALUE)] | None
 """A metric, or None where it was not finite."""
 Curves = dict[str, dict[int, float | None]]
 """Values by run and step. A run that is not part of a sweep has the name ""."""
@@ -62,6 +74,8 @@ class MetricHistory:
     evaluating_s: dict[int, float] = field(default_factory=dict)
     """The seconds of each evaluation, by the step that it followed."""
     tokens: int | None = None
+    total_tokens: dict[int, int] = field(default_factory=dict)
+    """The running total at each step."""
     expert_skews: dict[int, float] = field(default_factory=dict)
     expert_loads: dict[int, list[int]] = field(default_factory=dict)
     """Each expert's tokens by layer, in the last step that logged them."""
@@ -70,6 +84,8 @@ class MetricHistory:
     eval_rewards: dict[int, float | None] = field(default_factory=dict)
     completion_tokens: dict[int, float | None] = field(default_factory=dict)
     staleness: dict[int, float | None] = field(default_factory=dict)
+    others: dict[str, Curves] = field(default_factory=dict)
+    """Every other number, by its key. An object of numbers has a curve for each of its names."""
 
 
 class SampledGroup(Struct, gc=False):
@@ -90,6 +106,13 @@ class SampledGroup(Struct, gc=False):
         return min(zip(self.rewards, self.answers, strict=True))
 
 
+class ComparedCompletion(NamedTuple):
+    prompt: str
+    before: str | None
+    after: str
+    reference: str = ""
+
+
 @dataclass(frozen=True)
 class RunSummary:
     name: str
@@ -100,6 +123,10 @@ class RunSummary:
     samples: list[SampledGroup]
     warnings: list[str]
     """Paths in them are relative to the run's folder, since the page is passed on."""
+    recipe: dict[str, str] = field(default_factory=dict)
+    is_federated: bool = False
+    results: stored.RunSummary | None = None
+    completions: list[ComparedCompletion] = field(default_factory=list)
 
     def step_range(self) -> tuple[int, int]:
         """The first and the last step of which anything is known, or two zeros."""
@@ -117,10 +144,25 @@ def read_run_summary(run: Path) -> RunSummary:
     events = list(_read_lines(run / "events.jsonl", Event, warnings))
     if diagnosis.rounds and not metrics.losses:
         warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
-    model = _read_model_name(run / "config.toml", warnings)
+    config = _read_config(run / "config.toml", warnings)
+    model = without_folders(str(config.get("model", "")))
+    preset = SYNC_PRESETS.get(str(config.get("sync")), {})
+    results = stored.read_summary(run)
     samples = _read_samples(run / "samples.jsonl", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
-    return RunSummary(run.name, model, diagnosis, metrics, events, samples, warnings)
+    return RunSummary(
+        name=run.name,
+        model=model,
+        diagnosis=diagnosis,
+        metrics=metrics,
+        events=events,
+        samples=samples,
+        warnings=warnings,
+        recipe=recipe_of(config),
+        is_federated=preset.get("kind") in FEDERATED_KINDS,
+        results=results,
+        completions=_read_completions(run, results) if results else [],
+    )
 
 
 def read_metrics(path: Path, warnings: list[str]) -> MetricHistory:
@@ -149,7 +191,50 @@ def read_metrics(path: Path, warnings: list[str]) -> MetricHistory:
             metrics.expert_loads_step = line.step
         if line.tokens is not None:
             metrics.tokens = max(metrics.tokens or 0, line.tokens)
+            metrics.total_tokens[line.step] = line.tokens
+    metrics.others = _read_other_curves(path)
     return metrics
+
+
+def _read_other_curves(path: Path) -> dict[str, Curves]:
+    """An objective may log any key, so these lines have no fixed fields. `read_metrics` warns of damage."""
+    skipped = {*_BOOKKEEPING, *_MetricsLine.__struct_fields__}
+    others: dict[str, Curves] = {}
+    for line in _read_lines(path, dict[str, Any], warnings=[]):
+        step = line.get("step")
+        if type(step) is not int or not 0 <= step <= 2**53:
+            continue
+        run = str(line.get("run") or "")
+        for key in (key for key in line if key not in skipped):
+            values = line[key] if isinstance(line[key], dict) else {run: line[key]}
+            for name, value in values.items():
+                _add_point(others, key, name, step, value)
+    return others
+
+
+def _add_point(others: dict[str, Curves], key: str, name: str, step: int, value: Any) -> None:
+    if type(value) not in (int, float) or abs(value) > _MAX_VALUE:
+        return
+    if key in others or len(others) < _MAX_OTHER_CURVES:
+        curves = others.setdefault(key, {})
+        if name in curves or len(curves) < _MAX_OTHER_CURVES:
+            curves.setdefault(name, {})[step] = float(value)
+
+
+def _read_completions(run: Path, results: stored.RunSummary) -> list[ComparedCompletion]:
+    """That of `--sample`, and a few evenly spaced ones of `--metric`."""
+    shown = []
+    if results.sample:
+        shown.append(ComparedCompletion(results.sample.prompt, results.sample.before, results.sample.after))
+    pairs = stored.paired_completions(run, results.step)
+    count = min(len(pairs), _NUM_COMPLETIONS)
+    for index in range(count):
+        before, after = pairs[index * len(pairs) // count]
+        reference = after.references[0] if after.references else ""
+        shown.append(
+            ComparedCompletion(after.prompt, before.completion if before else None, after.completion, reference)
+        )
+    return shown
 
 
 def _read_samples(path: Path, warnings: list[str]) -> list[SampledGroup]:
@@ -159,16 +244,14 @@ def _read_samples(path: Path, warnings: list[str]) -> list[SampledGroup]:
     return [*islice(scored, _NUM_SAMPLE_GROUPS), *deque(scored, maxlen=_NUM_SAMPLE_GROUPS)]
 
 
-def _read_model_name(path: Path, warnings: list[str]) -> str:
-    """The model's name, without the folders that it lies in on this machine."""
+def _read_config(path: Path, warnings: list[str]) -> dict[str, Any]:
     try:
-        model = str(load_toml(path).get("model", ""))
+        return load_toml(path)
     except FileNotFoundError:
-        return ""
+        return {}
     except (OSError, ValueError, RecursionError):
-        warnings.append(f"{path} cannot be read, so the model is not named.")
-        return ""
-    return Path(model).name if Path(model).is_absolute() else model
+        warnings.append(f"{path} cannot be read, so the model and the recipe are unknown.")
+        return {}
 
 
 def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:

@@ -117,6 +117,7 @@ class StepTimer:
         step.data_s = round(sums.data_s, 6)
         step.compute_s = round(pass_s + commit_s + compression_s + sums.generating_s, 6)
         step.pass_s = round(pass_s, 6)
+        step.update_s = round(commit_s, 6)
         step.wait_s = round(blocked_s - transfer_s + sums.waited_s, 6)
         step.transfer_s = round(transfer_s, 6)
         step.cpu_s = round(cpu_share * sums.cpu_s, 6)
