@@ -11,6 +11,7 @@ from atoll.cli.doctor import DoctorFlags
 from atoll.cli.export import ExportFlags
 from atoll.cli.report import ReportFlags
 from atoll.config import combinations
+from atoll.config.data import DataConfig
 from atoll.config.descriptions import by_section, describe_options
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
@@ -28,6 +29,7 @@ LINKS = {
     "data": "reference/data-formats.md",
     "seq_len": "data.md#set-the-sequence-length",
     "allow_dropped_text": "chat-templates.md#what-a-template-cannot-render",
+    "dedup": "cleaning.md#remove-duplicates",
     "threads": "#threads",
     "memory": "memory.md",
     "sweep": "sweeps.md",
@@ -69,7 +71,7 @@ def option_row(option):
     return [name, option.default, meaning]
 
 
-def options_of(config_class, earlier_verb="", earlier_class=None):
+def options_of(config_class, earlier_verb="", earlier_class=None, names_same=True):
     """Options that are the same as an earlier verb's are only named."""
 
     def meaning(option):
@@ -79,7 +81,7 @@ def options_of(config_class, earlier_verb="", earlier_class=None):
     options = describe_options(config_class)
     same = [f"`{flag(option.name)}`" for option in options if meaning(option) in earlier]
     parts = []
-    if same:
+    if same and names_same:
         parts.append(f"As in `{earlier_verb}`: {', '.join(same)}.")
     for title, members in by_section([option for option in options if meaning(option) not in earlier]).items():
         parts += [f"**{title}**", table(["option", "default", "meaning"], map(option_row, members))]
@@ -146,6 +148,7 @@ def spellings():
 def regenerate(page):
     blocks = {
         "train": options_of(TrainConfig),
+        "data": options_of(DataConfig, "train", TrainConfig, names_same=False),
         "eval": options_of(EvalConfig, "train", TrainConfig),
         "rl": options_of(RlConfig, "train", TrainConfig),
         "serve": options_of(ServeConfig, "train", TrainConfig),

@@ -9,6 +9,7 @@ import pytest
 from atoll.cli.doctor import DoctorFlags
 from atoll.cli.export import ExportFlags
 from atoll.cli.report import ReportFlags
+from atoll.config.data import DataConfig
 from atoll.config.descriptions import describe_options
 from atoll.config.plan import PlanConfig
 from atoll.config.probe import ProbeConfig
@@ -21,7 +22,7 @@ MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 CONFIG_OF_VERB = {
     "train": TrainConfig,
-    "data": TrainConfig,
+    "data": DataConfig,
     "eval": EvalConfig,
     "rl": RlConfig,
     "serve": ServeConfig,

@@ -8,6 +8,7 @@ from atoll.core.errors import AtollError, StopTraining, UserError
 if TYPE_CHECKING:
     from atoll.api.background import Server
     from atoll.api.public import evaluate, export, generate, plan, prepare_data, rl, serve, start_server, train
+    from atoll.config.data import DataConfig
     from atoll.config.export import ExportConfig
     from atoll.config.plan import PlanConfig
     from atoll.config.rl import RlConfig
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AtollError",
+    "DataConfig",
     "EvalConfig",
     "ExportConfig",
     "GenerateConfig",

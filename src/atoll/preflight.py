@@ -6,6 +6,7 @@ command line checks before it imports torch, and then calls the Python function;
 
 from functools import lru_cache
 
+from atoll.config.data import DataConfig
 from atoll.config.layout import is_auto
 from atoll.config.metrics import BUILT_IN_METRICS, is_remote
 from atoll.config.options import column_names
@@ -36,6 +37,12 @@ def _check_metric_files(config: EvalConfig) -> None:
     for spec in config.metric or ():
         if spec not in BUILT_IN_METRICS and not is_remote(spec):
             parse_function(spec, "--metric")
+
+
+def check_data(config: DataConfig) -> None:
+    """Cleaning reports a mistake in the data as soon, and its filter may remove rows that training would refuse."""
+    if not config.cleans:
+        check_training(config.for_training())
 
 
 def check_evaluation(config: EvalConfig) -> None:

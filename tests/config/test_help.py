@@ -25,7 +25,7 @@ from atoll.config.train import EvalConfig
 ROOT = Path(__file__).parents[2]
 CONFIGS = {
     "train": atoll.TrainConfig,
-    "data": atoll.TrainConfig,
+    "data": atoll.DataConfig,
     "eval": EvalConfig,
     "rl": atoll.RlConfig,
     "serve": atoll.ServeConfig,

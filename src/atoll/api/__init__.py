@@ -9,6 +9,7 @@ from typing import Any
 from atoll import preflight
 from atoll.api.arguments import StrPath, configured, plain_options
 from atoll.api.background import Server
+from atoll.config.data import DataConfig
 from atoll.config.export import ExportConfig
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
@@ -101,18 +102,19 @@ def evaluate(config: EvalConfig | StrPath | None = None, /, **options: Any) -> d
 
 
 @best_effort_stderr()
-def prepare_data(config: TrainConfig | StrPath | None = None, /, **options: Any) -> dict[str, Any]:
+def prepare_data(config: DataConfig | TrainConfig | StrPath | None = None, /, **options: Any) -> dict[str, Any]:
     """Inspect or clean training data, as `atoll data` does, and return what its `--json` prints.
 
     The arguments are as for `train`. A filter may be a function.
     """
-    with configured(TrainConfig, config, options) as checked:
-        preflight.check_training(checked)
-        checked = resolve_training_layout(checked)
+    if isinstance(config, TrainConfig):
+        config = make(DataConfig, asdict(config))
+    with configured(DataConfig, config, options) as checked:
+        preflight.check_data(checked)
 
-        from atoll.training.dry_run import dry_run
+        from atoll.planning.inspect_data import inspect_data
 
-        return dry_run(checked)
+        return inspect_data(checked)
 
 
 @best_effort_stderr()

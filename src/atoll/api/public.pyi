@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from atoll.api.arguments import Data, Functions, StrPath
 from atoll.training.callbacks import Callback
+from atoll.config.data import DataConfig
 from atoll.config.train import EvalConfig
 from atoll.config.export import ExportConfig
 from atoll.config.serve import GenerateConfig
@@ -282,7 +283,7 @@ def plan(
     """
 
 def prepare_data(
-    config: TrainConfig | StrPath | None = None,
+    config: DataConfig | TrainConfig | StrPath | None = None,
     /,
     *,
     model: StrPath | None = None,
@@ -405,6 +406,10 @@ def prepare_data(
     delay_profile: StrPath | None = None,
     round_seconds: float | None = None,
     site_weight: float = 1.0,
+    dedup: Literal['exact', 'near'] | None = None,
+    similarity: float = 0.7,
+    filter: Functions | None = None,
+    drop_overlap: bool = False,
 ) -> dict[str, Any]:
     """Inspect or clean training data, as `atoll data` does, and return what its `--json` prints.
 

@@ -22,9 +22,9 @@ VERBS = {
         ("model", "data", "reward", "out", "steps", "batch", "group_size", "max_tokens", "lr", "lora"),
     ),
     "data": Verb(
-        "Show how data is read, its loss mask, and the memory and disk that training will need.",
+        "Show how data is read and what training will need, or filter and deduplicate it.",
         "--model Qwen/Qwen3-0.6B --data table.csv --columns prompt=question,completion=reply",
-        ("model", "data", "columns", "seq_len", "chat_template", "lora"),
+        ("model", "data", "columns", "seq_len", "chat_template", "lora", "dedup", "filter", "out"),
     ),
     "eval": Verb(
         "Compute a model's mean loss per loss token.",
@@ -57,5 +57,5 @@ VERBS = {
         "--model Qwen/Qwen3-8B --hardware h100 --devices 64",
         ("model", "hardware", "devices", "layout", "data", "tokens", "seq_len", "batch", "requests"),
     ),
-    "report": Verb("Write an HTML page with a run's loss, goodput, members, links and findings.", "runs/chat"),
+    "report": Verb("Write an HTML page with a run's recipe, curves, metrics, timings and findings.", "runs/chat"),
 }
