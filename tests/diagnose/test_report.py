@@ -40,7 +40,7 @@ from atoll.diagnose.report import page
 from atoll.diagnose.report.run_summary import (
     ComparedCompletion,
     MetricHistory,
-    RunSummary,
+    ReportedRun,
     SampledGroup,
     read_metrics,
     read_run_summary,
@@ -109,7 +109,7 @@ def report(run, *flags):
 
 def rendered(rounds=(), findings=(), others=(), metrics=None):
     diagnosis = Diagnosis("finished", list(findings), [], list(rounds), list(others))
-    return page.render(RunSummary("run", "", diagnosis, metrics or MetricHistory(), [], [], []))
+    return page.render(ReportedRun("run", "", diagnosis, metrics or MetricHistory(), [], [], []))
 
 
 def matrix(html):
@@ -176,7 +176,7 @@ def page_naming(text):
     metrics = MetricHistory({text: {1: 2.0}}, others={f"key {text}": {text: {1: 2.0}}})
     results = stored.RunSummary(step=1, last_step=1, metrics={text: stored.MetricChange(0.0, 1.0)}, notes=[text])
     extras = {"recipe": {text: text}, "results": results, "completions": [ComparedCompletion(text, text, text, text)]}
-    html = page.render(RunSummary(text, text, diagnosis, metrics, [], samples, [text], **extras))
+    html = page.render(ReportedRun(text, text, diagnosis, metrics, [], samples, [text], **extras))
     return Page(html.encode().decode())
 
 

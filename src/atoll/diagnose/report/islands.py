@@ -8,7 +8,7 @@ from atoll.diagnose.doctor import Diagnosis, OtherEntry
 from atoll.diagnose.entries import Finding, Incident, Notice, StepEntry
 from atoll.diagnose.report.chart import NUM_COLUMNS, Axis, Chart, Series, plot
 from atoll.diagnose.report.curves import points_of
-from atoll.diagnose.report.run_summary import RunSummary
+from atoll.diagnose.report.run_summary import ReportedRun
 
 PHASES = ("data", "compute", "waiting", "transfer", "other")
 _MAX_SHOWN = 16
@@ -74,7 +74,7 @@ def select_shown(islands: StepsByIsland, findings: Sequence[Finding]) -> StepsBy
     return {name: steps for name, steps in islands.items() if name in kept}
 
 
-def fleet_size_chart(axis: Axis, run: RunSummary, shows_all_lanes: bool) -> Chart | None:
+def fleet_size_chart(axis: Axis, run: ReportedRun, shows_all_lanes: bool) -> Chart | None:
     """None if the lanes tell the number of islands too: none is left out, and their oldest steps are still recorded."""
     sizes = run.metrics.islands
     rounds = run.diagnosis.rounds

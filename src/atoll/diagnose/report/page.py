@@ -21,14 +21,14 @@ from atoll.diagnose.entries import Incident, Notice
 from atoll.diagnose.report import curves, islands, speedup, training_curves, units
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.links import link_matrix
-from atoll.diagnose.report.run_summary import MetricHistory, RunSummary
+from atoll.diagnose.report.run_summary import MetricHistory, ReportedRun
 from atoll.scoring.stored import format_metric
 
 _PACKAGE = "atoll.diagnose.report"
 _MAX_FINDINGS = 20
 
 
-def render(run: RunSummary) -> str:
+def render(run: ReportedRun) -> str:
     diagnosis = run.diagnosis
     metrics = run.metrics
     findings = diagnosis.findings[:_MAX_FINDINGS]
@@ -114,7 +114,7 @@ def _signed_metric(value: float) -> str:
     return format_metric(value) if value < 0 else f"+{format_metric(value)}"
 
 
-def _events(run: RunSummary) -> list[tuple[int, str]]:
+def _events(run: ReportedRun) -> list[tuple[int, str]]:
     """What happened after which step, in the order of the steps."""
     lines = [(event.step or 0, event.message) for event in run.events if event.kind in ("sync", "resumed")]
     incidents: dict[object, Incident] = {}

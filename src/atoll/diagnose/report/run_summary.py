@@ -114,7 +114,7 @@ class ComparedCompletion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RunSummary:
+class ReportedRun:
     name: str
     model: str
     diagnosis: Diagnosis
@@ -136,7 +136,7 @@ class RunSummary:
         return min(steps, default=0), max(steps, default=0)
 
 
-def read_run_summary(run: Path) -> RunSummary:
+def read_run_summary(run: Path) -> ReportedRun:
     run = run.expanduser().resolve() if run.expanduser().is_dir() else run
     diagnosis = diagnose(run)
     warnings = list(diagnosis.warnings)
@@ -150,7 +150,7 @@ def read_run_summary(run: Path) -> RunSummary:
     results = stored.read_summary(run)
     samples = _read_samples(run / "samples.jsonl", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
-    return RunSummary(
+    return ReportedRun(
         name=run.name,
         model=model,
         diagnosis=diagnosis,

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from atoll.diagnose.entries import IslandJoined, StepEntry
-from atoll.diagnose.report.run_summary import RunSummary
+from atoll.diagnose.report.run_summary import ReportedRun
 
 
 class Speedup(NamedTuple):
@@ -36,7 +36,7 @@ class _MachineWork:
         return tokens * self.passes_s / self.tokens + num_steps * fmean(self.updates_s)
 
 
-def estimate_speedup(run: RunSummary) -> Speedup | None:
+def estimate_speedup(run: ReportedRun) -> Speedup | None:
     """None unless several machines took steps together.
 
     Also None in `rl`, whose rollout workers record no steps, and in a federated run, whose data no machine has.
@@ -68,11 +68,11 @@ def estimate_speedup(run: RunSummary) -> Speedup | None:
     return Speedup(alone_s / measured_s, num_machines, fastest, measured_s, alone_s)
 
 
-def is_on_one_machine(run: RunSummary) -> bool:
+def is_on_one_machine(run: ReportedRun) -> bool:
     return len(set(_machines(run).values())) == 1
 
 
-def _timed_rounds(run: RunSummary) -> Iterator[list[StepEntry]]:
+def _timed_rounds(run: ReportedRun) -> Iterator[list[StepEntry]]:
     """While kernels are tuned and compiled, a step says nothing about a machine's speed."""
     return (entries for entries in run.diagnosis.rounds if not any(entry.warming_up for entry in entries))
 
@@ -87,7 +87,7 @@ def _useful_tokens(entries: Sequence[StepEntry], total_tokens: Mapping[int, int]
     return min(max(total_tokens[step] - before, 0), computed)
 
 
-def _machines(run: RunSummary) -> dict[str, str]:
+def _machines(run: ReportedRun) -> dict[str, str]:
     """For each island, the first island of its machine: one that the same command started, or that shares a core."""
     joins = [entry for entry in run.diagnosis.others if isinstance(entry, IslandJoined)]
     parents: dict[str, str] = {}

@@ -9,7 +9,7 @@ from atoll.core.errors import UserError, describe_failure
 from atoll.core.files import flush, retry_while_in_use, scratch_beside
 from atoll.core.owned_files import require_replaceable
 from atoll.diagnose.report import page, trace
-from atoll.diagnose.report.run_summary import RunSummary, read_run_summary
+from atoll.diagnose.report.run_summary import ReportedRun, read_run_summary
 
 PAGE = "report.html"
 _PAGE_OPENING = re.compile(rb"<!DOCTYPE html>\n<html [^>]*><head>(<meta [^>]*>)*<title>[^<]*: atoll report</title>")
@@ -17,7 +17,7 @@ _TRACE_OPENING = re.compile(rb'\{"displayTimeUnit":"ms","traceEvents":\[\n[^\n]*
 _RUN_FILES = ("run.json", "fleet.json", "config.toml", "metrics.jsonl", "events.jsonl", "samples.jsonl")
 
 
-def write_report(run: Path, out: Path | None = None, trace_out: Path | None = None) -> tuple[RunSummary, Path]:
+def write_report(run: Path, out: Path | None = None, trace_out: Path | None = None) -> tuple[ReportedRun, Path]:
     """Returns what was read, and where the page is."""
     try:
         summary = read_run_summary(run)
