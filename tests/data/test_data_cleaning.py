@@ -14,9 +14,9 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from data.test_data_similarity import edited, words
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from data.test_data_similarity import edited, words
 
 import atoll
 from atoll.cli import run

@@ -281,7 +281,8 @@ def test_one_machines_page_has_the_recipe_curves_and_results_and_no_fleet(tmp_pa
         for n in range(1, 5)
     ]
     lines += [
-        {"step": n, "eval_loss": 1.0, "eval_metrics": {"chrf": 20.0 + n}, "eval_reward_margin": 1} for n in (0, 2, 4)
+        {"step": n, "eval_loss": 1.0, "eval_metrics": {"chrf": 20.0 + n}, "eval_reward_margin": 1, "metric_cut": 0}
+        for n in (0, 2, 4)
     ]
     run = write_run(tmp_path, [step("a", n, islands=1, wait_s=0, transfer_s=0) for n in range(1, 5)], lines)
     options = (

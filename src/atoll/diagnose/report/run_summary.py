@@ -205,7 +205,10 @@ def _read_other_curves(path: Path) -> dict[str, Curves]:
         if type(step) is not int or not 0 <= step <= 2**53:
             continue
         run = str(line.get("run") or "")
-        for key in (key for key in line if key not in skipped):
+        is_evaluation = "eval_loss" in line or "eval_reward" in line
+        for key in line:
+            if key in skipped or (is_evaluation and not key.startswith("eval_")):
+                continue
             values = line[key] if isinstance(line[key], dict) else {run: line[key]}
             for name, value in values.items():
                 _add_point(others, key, name, step, value)
