@@ -258,11 +258,27 @@ class ObjectiveOptions:
     title: ClassVar[str] = "Loss"
 
     objective: FleetWide[Text] = "auto"
-    """Training objective: sft, which is the mean cross-entropy of the loss tokens, or a plug-in in ATOLL_PLUGINS.
-    auto is sft."""
+    """Objective: sft (cross-entropy); dpo, orpo or simpo for preference pairs; kto for responses with labels; or a
+    plug-in in ATOLL_PLUGINS. auto chooses sft, dpo or kto from the data's columns."""
+    beta: FleetWide[Positive | None] = None
+    """Beta of a preference objective. A higher one keeps dpo and kto nearer to the reference model. In simpo it scales
+    the rewards, and in orpo it weighs the odds-ratio term. By default 2 for simpo, and otherwise 0.1."""
+    simpo_gamma: FleetWide[NotNegative | None] = None
+    """Target reward margin of --objective simpo. By default 0.5."""
+    desirable_weight: FleetWide[Positive | None] = None
+    """Weight of the desirable responses' loss under --objective kto. By default 1."""
+    undesirable_weight: FleetWide[Positive | None] = None
+    """Weight of the undesirable responses' loss under --objective kto. By default 1."""
+    reference: Text | None = None
+    """In eval, the reference model of dpo and kto. By default, the model that the run began with, or an adapter's
+    base model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingLossOptions(ObjectiveOptions):
     dropout: Recipe[bool] = True
     """Apply the dropout in the model's config. A model with dropout runs one sample at a time, so --no-dropout is
-    faster."""
+    faster. The preference objectives turn it off, unless --lora-dropout is given."""
     balance: FleetWide[Literal["global", "island", "none"]] = "global"
     """Samples over which a mixture of experts takes its load-balancing loss: the global batch, each island's own, or
     none."""

@@ -26,6 +26,7 @@ from atoll.core.urls import refuse_mistyped, refuse_secret
 class EvalConfig(
     sections.OutputOptions,
     sections.MetricOptions,
+    sections.ObjectiveOptions,
     TeacherOptions,
     sections.MemoryOptions,
     sections.KernelOptions,
@@ -34,6 +35,11 @@ class EvalConfig(
     sections.QuantizationOptions,
 ):
     """The options of `atoll eval`."""
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> "EvalConfig":
+        OBJECTIVES.check(self.objective, "auto")
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -45,7 +51,7 @@ class TrainConfig(
     sections.CheckpointOptions,
     sections.SampleOptions,
     sections.TokenOptions,
-    sections.ObjectiveOptions,
+    sections.TrainingLossOptions,
     sections.ZerothOrderOptions,
     sections.ScheduleOptions,
     sections.SweepOptions,
@@ -62,7 +68,6 @@ class TrainConfig(
     @model_validator(mode="after")
     def _check_training(self) -> "TrainConfig":
         OPTIMIZERS.check(self.optimizer, "zo")
-        OBJECTIVES.check(self.objective, "auto")
         check_weights(self.data_weights, listed(self.data))
         combinations.check_alternatives(self)
         combinations.check(combinations.TRAINING, self)

@@ -19,6 +19,7 @@ _DEFAULT_SEQ_LEN = 2048
 _MIN_DEFAULT_BATCH = 8
 _TOKENS_PER_PARAMETER = 20
 _COMPILED_FROM_S = 1800
+_EXTRA_TIME = {"dpo": "a third", "kto": "as much again"}
 _DATA_OPTIONS = (
     "model",
     "base",
@@ -52,6 +53,7 @@ class RunWorkload:
 
 def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> RunWorkload:
     batch = config.batch or max(_MIN_DEFAULT_BATCH, cluster.devices)
+    objective = config.objective
     if config.data:
         from atoll.training.job.prepare import prepare_job, with_lora_if_quantized
 
@@ -68,6 +70,7 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         token_weighted_length = float(np.average(lengths, weights=frequencies * lengths))
         max_length = int(lengths.max())
         steps = job.steps
+        objective = job.config.objective
     else:
         seq_len = config.seq_len or min(_DEFAULT_SEQ_LEN, shape.max_positions)
         mean_length = token_weighted_length = max_length = seq_len
@@ -93,7 +96,9 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
         is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
         has_balance_loss=shape.has_balance_loss and config.balance != "none" and not is_zeroth_order,
     )
-    return RunWorkload(_with_optimizer(work, config), batch, seq_len, steps, _notes(config, shape, batch, seq_len))
+    return RunWorkload(
+        _with_optimizer(work, config), batch, seq_len, steps, _notes(config, objective, shape, batch, seq_len)
+    )
 
 
 def _with_optimizer(work: StepWorkload, config: PlanConfig) -> StepWorkload:
@@ -138,7 +143,7 @@ def _teacher_memory(config: PlanConfig, cluster: Cluster) -> TeacherMemory | Non
     return TeacherMemory.of(shape.hidden_size, cluster.groups[0].machine.itemsize, config.teacher_top_k)
 
 
-def _notes(config: PlanConfig, shape: ModelShape, batch: int, seq_len: int) -> list[str]:
+def _notes(config: PlanConfig, objective: str, shape: ModelShape, batch: int, seq_len: int) -> list[str]:
     notes = []
     if not (config.tokens or config.data or config.steps):
         notes.append(
@@ -148,6 +153,11 @@ def _notes(config: PlanConfig, shape: ModelShape, batch: int, seq_len: int) -> l
         notes.append("A step has one sample for each device. --batch changes that.")
     if config.teacher:
         notes.append("The times leave out the teacher: its pass before training, and its output layer in each step.")
+    if objective in _EXTRA_TIME:
+        notes.append(
+            f"The times leave out the forward passes without gradients of --objective {objective}, which add about "
+            f"{_EXTRA_TIME[objective]} in the first epoch."
+        )
     if seq_len > shape.max_positions:
         notes.append(
             f"The model has only {shape.max_positions:,} positions, so train would refuse sequences this long."

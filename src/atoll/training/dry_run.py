@@ -39,6 +39,9 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     export_bytes = model_bytes
     if config.sweep:
         export_bytes += len(job.runs) * (4 * sizing.trainable if job.config.lora else model_bytes)
+    scratch_bytes = sizing.scratch_bytes
+    if job.objective.needs_reference_sums:
+        scratch_bytes += 4 * sizing.trainable  # The starting weights.
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
     num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
     teacher_bytes = stored_bytes(job)
@@ -56,7 +59,5 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         "block_by_block": sizing.tiers is not None,
         "memory_bytes": sizing.memory_bytes,
         "free_memory_bytes": free_bytes,
-        "disk_bytes": num_checkpoints * sizing.checkpoint_bytes
-        + max(export_bytes, sizing.scratch_bytes)
-        + teacher_bytes,
+        "disk_bytes": num_checkpoints * sizing.checkpoint_bytes + max(export_bytes, scratch_bytes) + teacher_bytes,
     }

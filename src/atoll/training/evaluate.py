@@ -12,7 +12,6 @@ import torch
 
 from atoll.calibration.folder import quantized_folder
 from atoll.config import combinations
-from atoll.config.sections import ObjectiveOptions
 from atoll.config.train import EvalConfig
 from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
 from atoll.core.errors import Float16Overflow
@@ -47,7 +46,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     combinations.check((*combinations.QUANTIZATION, *combinations.OBJECTIVE), config)
     use_threads(config.threads)
     device = pick_device(config.device)
-    objective = make_objective(config if isinstance(config, ObjectiveOptions) else ObjectiveOptions())
+    objective = make_objective(config)
     inputs, corpus = read_data(config)
     notes = list(corpus.stats.notes)
     if not source.weight_files(inputs.folder):
@@ -79,7 +78,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         raise Float16Overflow
     loss = total_loss / objective.weight(corpus.sample_loss_token_counts.ravel())
     result = {"loss": loss, "tokens": corpus.stats.scored_tokens, "rows": corpus.stats.rows, "notes": notes}
-    if isinstance(config, ObjectiveOptions) and config.objective not in ("auto", "sft"):
+    if config.objective not in ("auto", "sft"):
         result["objective"] = config.objective
     return result | objective.metric_means(metric_sums.tolist())
 

@@ -40,7 +40,7 @@ def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> di
     if config.objective not in ("auto", "sft"):
         identity["objective"] = config.objective
     for option in PREFERENCE_SETTINGS:
-        if getattr(config, option, None) is not None:
+        if getattr(config, option) is not None:
             identity[option] = getattr(config, option)
     for option in ("lora_targets", "rslora", "dora"):
         if getattr(config, option):

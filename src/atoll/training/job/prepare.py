@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from atoll.chat.template import prints_date
+from atoll.config import combinations
 from atoll.config.options import listed
 from atoll.config.sweep import checked_variants
 from atoll.config.train import TrainConfig
@@ -30,7 +31,9 @@ from atoll.training.job.inputs import (
 )
 from atoll.training.job.metric_prompts import with_metric_prompts
 from atoll.training.job.teacher import TeacherModel, open_teacher
+from atoll.training.objectives.base import PREFERENCE_SETTINGS, make_objective
 
+_LORA_LR_FACTOR = 10
 _ZO_LR_TIMES_PARAMETERS = 4000
 """A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
 _EVALUATIONS_UNDER_PATIENCE = 10
@@ -47,6 +50,8 @@ def prepare_job(
     if opener is None:
         config = with_objective_from_columns(config, "train")
         opener = open_training_inputs
+    combinations.check(combinations.OBJECTIVE, config)
+    config = _with_objective_settings(config)
     runs = checked_variants(config)
     sync_options.check_fleet(config, len(runs))
     folder = find_model(config, weights)
@@ -83,6 +88,18 @@ def with_lora_if_quantized(config: TrainConfig) -> TrainConfig:
     if not source.is_quantized(folder) or with_adapter_options(config, folder).lora:
         return config
     return dataclasses.replace(config, lora=16)
+
+
+def _with_objective_settings(config: TrainConfig) -> TrainConfig:
+    """With the defaults filled in. Dropout would add its noise to every reward, so it is off unless it is asked for."""
+    objective = make_objective(config)
+    if objective.corpus_kind == "samples":
+        return config
+    is_built_in = type(objective).__module__.startswith("atoll.")
+    settings = {
+        name: getattr(objective, name) for name in PREFERENCE_SETTINGS if is_built_in and hasattr(objective, name)
+    }
+    return dataclasses.replace(config, dropout=config.dropout and bool(config.lora_dropout), **settings)
 
 
 def _check_quantized_base(config: TrainConfig, folder: Path) -> None:
@@ -143,6 +160,9 @@ def _default_lr(config: TrainConfig, inputs: JobInputs) -> float:
     is_zo = config.optimizer == "zo"
     if not source.weight_files(inputs.folder):
         return 1e-4 if is_zo else 1e-3
+    objective_lr = make_objective(config).default_lr
+    if objective_lr and not is_zo:
+        return float(f"{objective_lr * _LORA_LR_FACTOR:g}") if config.lora else objective_lr
     if config.lora:
         return 5e-5 if is_zo else 2e-4
     if not is_zo:
