@@ -17,8 +17,11 @@ def with_metrics(result: TrainResult, job: Job, folder: RunDirectory, first: Log
     """`first` and `last` are the evaluations before training and of the exported weights. Either may be empty."""
     if not job.config.metric:
         return result
+    if "eval_metrics" not in last:
+        note = "The exported step was evaluated without --metric. To score it, use atoll eval."
+        return replace(result, notes=[*result.notes, note])
     metrics = open_metrics(without_code(job.config.metric))
-    after = {metric.name: last.get("eval_metrics", {}).get(metric.name) for metric in metrics}
+    after = {metric.name: last["eval_metrics"].get(metric.name) for metric in metrics}
     is_comparable = first.get("metric_set") == last.get("metric_set")
     before = {name: first.get("eval_metrics", {}).get(name) if is_comparable else None for name in after}
     # A federated site has only its own completions, and the values are those of all sites.
@@ -31,9 +34,7 @@ def with_metrics(result: TrainResult, job: Job, folder: RunDirectory, first: Log
                 intervals[metric.name] = list(interval)
 
     notes = []
-    if "eval_metrics" not in last:
-        notes.append("The exported step was evaluated without --metric. To score it, use atoll eval.")
-    elif not is_comparable:
+    if not is_comparable:
         notes.append("The starting model was not scored on these prompts with these options, so nothing is compared.")
     max_tokens = job.max_new_tokens
     if is_comparable:
