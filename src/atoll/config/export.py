@@ -28,7 +28,7 @@ class ExportSourceOptions:
     preset."""
     _: dataclasses.KW_ONLY
     step: int | None = None
-    """Step of the checkpoint to export. By default, the newest complete one."""
+    """Step of the checkpoint to export. By default, the newest complete one, or the best of a run with --patience."""
     variant: Text | None = None
     """Run of a sweep to export, such as lr=0.001. By default, the best so far."""
     base: Text | None = None
