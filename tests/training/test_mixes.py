@@ -68,6 +68,11 @@ def test_without_weights_the_sources_are_one_data_set(model, sources, tmp_path):
     assert (several.identity, several.rows(1)) == (one.identity, one.rows(1))
 
 
+def test_a_plan_reads_a_mix_for_distillation(model, sources, command):
+    printed = command("plan", model=model, teacher=model, data=sources, data_weights="1,3", hardware="h100", batch=8)
+    assert "2 steps of 8 samples" in printed
+
+
 def test_a_source_with_no_sample_can_have_no_share(model, sources, command, tmp_path):
     empty = write(tmp_path / "empty.jsonl", [{"prompt": "q", "completion": "a", "weight": 0}])
     refusal = command("data", model=model, data=[*sources, empty], data_weights="1,1,1", code=2)

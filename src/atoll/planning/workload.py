@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.sweep import variants
@@ -55,9 +53,13 @@ def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Ru
     batch = config.batch or max(_MIN_DEFAULT_BATCH, cluster.devices)
     objective = config.objective
     if config.data:
+        import numpy as np
+
         from atoll.training.job.prepare import prepare_job, with_lora_if_quantized
 
         options = {name: getattr(config, name) for name in _DATA_OPTIONS} | {"batch": batch}
+        if config.teacher:  # Distillation reads the same samples, and finding them takes no teacher.
+            options["objective"] = "sft"
         job = prepare_job(with_lora_if_quantized(make(TrainConfig, options)), weights=False)
         lengths = job.corpus.lengths.astype(float)
         batch = job.order.batch
