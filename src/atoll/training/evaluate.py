@@ -1,6 +1,7 @@
 """`eval`: a model's loss under an objective, and that objective's metrics."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
@@ -15,6 +16,7 @@ from atoll.config import combinations
 from atoll.config.train import EvalConfig
 from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
 from atoll.core.errors import Float16Overflow
+from atoll.core.memory_model import TeacherMemory
 from atoll.core.progress import ProgressDisplay
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
@@ -27,9 +29,11 @@ from atoll.training.job import JobInputs, open_inputs, require_data
 from atoll.training.job.inputs import with_objective_from_columns
 from atoll.training.objective_runner import ObjectiveRunner, cache_reference_sums
 from atoll.training.objectives.base import Objective, make_objective
+from atoll.training.objectives.distill import Distill
 from atoll.training.reference import ReferenceCache
 from atoll.training.reference_model import find_reference
 from atoll.training.source import evaluation_batches, evaluation_steps
+from atoll.training.teacher.for_run import teacher_targets
 
 
 def read_data(config: EvalConfig) -> tuple[JobInputs, Corpus]:
@@ -43,11 +47,16 @@ def read_data(config: EvalConfig) -> tuple[JobInputs, Corpus]:
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     config = with_objective_from_columns(config, "eval")
-    combinations.check((*combinations.QUANTIZATION, *combinations.OBJECTIVE), config)
+    combinations.check((*combinations.QUANTIZATION, *combinations.OBJECTIVE, *combinations.DISTILLATION), config)
     use_threads(config.threads)
     device = pick_device(config.device)
     objective = make_objective(config)
     inputs, corpus = read_data(config)
+    teacher_memory = None
+    if config.teacher:
+        targets = teacher_targets(config, inputs, corpus)
+        objective = Distill.of(config, targets)
+        teacher_memory = targets.spec.sizes
     notes = list(corpus.stats.notes)
     if not source.weight_files(inputs.folder):
         notes.append("The model has no weights, so these are random ones.")
@@ -57,13 +66,14 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         name, reference = found or ("the model itself, so all rewards are 0", inputs)
         notes.append(f"The reference model is {name}. --reference names another.")
     backend = select_training_backend(device, pick_dtype(config.dtype, device), config.kernels)
-    load = partial(_load, config, corpus, backend)
+    load = partial(_load, config, corpus, backend, teacher_memory)
 
     cache = ReferenceCache()
     if objective.needs_reference_sums:
         _fill_cache(cache, objective, corpus, load(reference))
         release_memory()
     total_loss = 0.0
+    token_sums: defaultdict[str, float] = defaultdict(float)
     metric_sums = np.zeros(2 * len(objective.metric_names))
     with ExitStack() as stack:
         reference_forward = stack.enter_context(load(reference)).forward if objective.needs_reference else None
@@ -74,22 +84,29 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
             stats = runner.evaluate(batch)
             total_loss += stats.loss
             metric_sums += objective.metric_sums(stats.tokens)
+            for name, total in stats.tokens.metrics.items():
+                token_sums[name] += total.item()
     if backend.dtype == torch.float16 and not math.isfinite(total_loss):
         raise Float16Overflow
     loss = total_loss / objective.weight(corpus.sample_loss_token_counts.ravel())
     result = {"loss": loss, "tokens": corpus.stats.scored_tokens, "rows": corpus.stats.rows, "notes": notes}
     if config.objective not in ("auto", "sft"):
         result["objective"] = config.objective
+    if config.teacher:
+        result["objective"] = "distill"
+        result |= {name: total / corpus.stats.scored_tokens for name, total in token_sums.items()}
     return result | objective.metric_means(metric_sums.tolist())
 
 
 def _load(
-    config: EvalConfig, corpus: Corpus, backend: Backend, inputs: JobInputs
+    config: EvalConfig, corpus: Corpus, backend: Backend, teacher: TeacherMemory | None, inputs: JobInputs
 ) -> AbstractContextManager[FrozenModel]:
     with closing(ProgressDisplay()) as display:
         # Not calibrated on --data, which would flatter its loss.
         folder = quantized_folder(inputs.folder, config, display.say, None, backend.device, config.memory_bytes)
-    return load_frozen(config, replace(inputs, folder=folder), backend, int(corpus.lengths.max()), corpus.stats.tokens)
+    return load_frozen(
+        config, replace(inputs, folder=folder), backend, int(corpus.lengths.max()), corpus.stats.tokens, teacher
+    )
 
 
 def _fill_cache(
