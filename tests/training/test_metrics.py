@@ -264,3 +264,20 @@ def test_all_islands_stop_together(sync, overfitting, fleet, tmp_path):
     for run in tmp_path / "island0", tmp_path / "island1":
         assert (read_summary(run).step, read_summary(run).last_step) == (best, last)
         assert_holds_step(run / "model", run, best)
+
+
+def test_the_others_stop_at_the_same_step_when_the_first_machine_dies(overfitting, fleet, train, tmp_path):
+    options = overfitting | {"metric": "chrf", "metric_tokens": MAX_TOKENS, "patience": 2}
+    expected = read_summary(train("whole", **options))
+    cues = {0: [signal_at(expected.last_step - 1, signal.SIGKILL)]}
+    first, second = fleet(2, cues=cues, sync="exact", failure_timeout=2, **options)
+    first.wait(-signal.SIGKILL)
+    second.wait()
+    assert expected.stopped_early and read_summary(tmp_path / "island1") == expected
+
+
+def test_preference_training_is_scored(scored, train, tmp_path):
+    pairs = [{"prompt": f"Say {number}", "chosen": "abab", "rejected": "zzzz"} for number in range(8)]
+    run = train(**scored | {"data": write_rows(tmp_path / "pairs.jsonl", pairs), "holdout": 2, "metric": "chrf"})
+    assert_generated_by_the_export(run, 12)
+    assert [each.references for each in read_completions(run, 12)] == [["abab"], ["abab"]]
