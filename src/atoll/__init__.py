@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from atoll.config.rl import RlConfig
     from atoll.config.serve import GenerateConfig, ServeConfig
     from atoll.config.train import EvalConfig, TrainConfig
+    from atoll.models.rows import Rows
     from atoll.training.objectives.base import Objective
     from atoll.training.result import TrainResult
 
@@ -26,6 +27,7 @@ __all__ = [
     "Objective",
     "PlanConfig",
     "RlConfig",
+    "Rows",
     "ServeConfig",
     "Server",
     "StopTraining",
@@ -42,14 +44,15 @@ __all__ = [
     "start_server",
     "train",
 ]
+_MODULES_WITH_TORCH = {"Objective": "atoll.training.objectives.base", "Rows": "atoll.models.rows"}
 
 
 def __getattr__(name: str) -> Any:
     # Late, so that `atoll --help` answers at once.
     if name not in __all__:
         raise AttributeError(f"module 'atoll' has no attribute {name!r}")
-    if name == "Objective":  # It alone needs torch.
-        return import_module("atoll.training.objectives.base").Objective
+    if name in _MODULES_WITH_TORCH:
+        return getattr(import_module(_MODULES_WITH_TORCH[name]), name)
     return getattr(import_module("atoll.api.public" if name.islower() else "atoll.api"), name)
 
 

@@ -92,6 +92,15 @@ def test_bad_data_is_named_as_the_caller_knows_it(data, message, model):
     assert "python-" not in str(raised.value)
 
 
+@pytest.mark.parametrize("container", [list, datasets.Dataset.from_list, pd.DataFrame])
+def test_removed_rows_are_named_by_their_index(container, rows):
+    data = container([*rows, rows[1]])
+    result = atoll.prepare_data(data=data, dedup="exact", filter=lambda row: row != rows[4])
+    (filtered,) = result["cleaning"]["removed"]["filter"]["examples"]
+    (repeated,) = result["cleaning"]["removed"]["exact"]["examples"]
+    assert (filtered["place"], repeated["place"], repeated["matches"]["place"]) == ("data[4]", "data[9]", "data[1]")
+
+
 @pytest.mark.slow
 def test_a_run_resumes_with_equal_rows_and_refuses_others(recipe, rows):
     options = recipe | {"eval_data": pd.DataFrame(rows[:3])}

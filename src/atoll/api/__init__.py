@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll import preflight
-from atoll.api.arguments import StrPath, configured, plain_options
+from atoll.api.arguments import StrPath, configured, plain_options, row_files
 from atoll.api.background import Server
 from atoll.config.data import DataConfig
 from atoll.config.export import ExportConfig
@@ -109,12 +109,13 @@ def prepare_data(config: DataConfig | TrainConfig | StrPath | None = None, /, **
     """
     if isinstance(config, TrainConfig):
         config = make(DataConfig, asdict(config))
-    with configured(DataConfig, config, options) as checked:
+    files = row_files(DataConfig)
+    with configured(DataConfig, config, options, files) as checked:
         preflight.check_data(checked)
 
         from atoll.planning.inspect_data import inspect_data
 
-        return inspect_data(checked)
+        return files.with_callers_places(inspect_data(checked))
 
 
 @best_effort_stderr()
@@ -173,7 +174,7 @@ def export(run: ExportConfig | StrPath | None = None, /, **options: Any) -> dict
     given = asdict(run) if isinstance(run, ExportConfig) else {"run": run}
     if "out" not in given | options:
         raise UserError("Give out: the folder to write, or for the format gguf the file.")
-    with plain_options(ExportConfig, options) as plain:
+    with plain_options(options, row_files(ExportConfig)) as plain:
         checked = make(ExportConfig, given | plain)
 
         from atoll.exporting.run import export

@@ -41,7 +41,9 @@ _TRAINER_ARGUMENTS = {
 
 
 @contextmanager
-def configured(config_class: type[C], config: Any, options: dict[str, Any]) -> Iterator[C]:
+def configured(
+    config_class: type[C], config: Any, options: dict[str, Any], files: RowFiles | None = None
+) -> Iterator[C]:
     """`config` is one of that class, a TOML file or None. The objects among `options` are held within the block."""
     given = {}
     if isinstance(config, config_class):
@@ -53,16 +55,19 @@ def configured(config_class: type[C], config: Any, options: dict[str, Any]) -> I
             f"The first argument must be a TOML file or a {config_class.__name__}, and is a {type(config).__name__}. "
             "Give options by name, as in data=rows."
         )
-    with plain_options(config_class, options) as plain:
+    with plain_options(options, files or row_files(config_class)) as plain:
         yield make(config_class, override(given, plain))
 
 
-@contextmanager
-def plain_options(config_class: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """With files in place of data in memory, and references in place of functions and objectives."""
+def row_files(config_class: Any) -> RowFiles:
     takes_prompts = config_class in (RlConfig, GenerateConfig)
     evaluates = issubclass(config_class, EvalConfig | GenerateConfig) and not issubclass(config_class, TrainConfig)
-    files = RowFiles("prompt" if takes_prompts else "text", "eval" if evaluates else "train")
+    return RowFiles("prompt" if takes_prompts else "text", "eval" if evaluates else "train")
+
+
+@contextmanager
+def plain_options(options: dict[str, Any], files: RowFiles) -> Iterator[dict[str, Any]]:
+    """With files in place of data in memory, and references in place of functions and objectives."""
     with ExitStack() as stack:
         plain = dict(options)
         for option, value in options.items():

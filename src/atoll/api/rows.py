@@ -62,6 +62,17 @@ class RowFiles:
             message = re.sub(place, partial(_place_in_memory, label), message)
         return message
 
+    def with_callers_places(self, result: Any) -> Any:
+        """A copy of a verb's result, in which each `place` is in the caller's terms."""
+        if isinstance(result, list):
+            return list(map(self.with_callers_places, result))
+        if not isinstance(result, dict):
+            return result
+        copied = {key: self.with_callers_places(value) for key, value in result.items()}
+        if isinstance(copied.get("place"), str):
+            copied["place"] = self.in_callers_terms(copied["place"])
+        return copied
+
     def _source(self, value: Any, option: str, label: str) -> Any:
         if value is None or isinstance(value, str | os.PathLike):
             return value
@@ -85,6 +96,7 @@ class RowFiles:
         return path
 
     def _write(self, value: Any, label: str) -> str:
+        rows: Iterable[Any]
         if _is_instance(value, "pandas", "DataFrame"):
             rows = _data_frame_rows(value, label)
         elif _is_instance(value, "datasets", "Dataset") and value.format["type"] == "custom":
