@@ -26,6 +26,7 @@ _DATA_OPTIONS = (
     "data_weights",
     "columns",
     "objective",
+    "teacher",
     "seq_len",
     "overlong",
     "chat_template",

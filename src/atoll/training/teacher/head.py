@@ -62,7 +62,7 @@ def write_head(path: Path, slices: Iterable[Head], spec: TeacherSpec) -> None:
     with scratch_beside(path) as scratch:
         with scratch.open("wb") as file:
             for _, weight, bias in _tiles(slices, spec):
-                file.write(torch.cat([weight, bias[:, None]], 1).cpu().view(torch.uint8).numpy())
+                file.write(torch.cat([weight, bias[:, None]], 1).cpu().view(torch.uint8).numpy().data)
         flush(scratch)
         retry_while_in_use(scratch.replace, path)
 
