@@ -142,16 +142,20 @@ class TokenLoss:
         """No token's gradient is known before the last chunk.
 
         Under a frozen head, that gradient only scales the token's row of `d_hidden`, which can be done afterwards. A
-        trained head computes the logits of the earlier chunks again.
+        trained head keeps the last logits, and computes the earlier ones again.
         """
         parts = []
-        backward = None
+        kept: list[ChunkBackward] = []
+        # A CPU's chunks are small, and memory plans have room for a second one.
+        kept_chunks = chunks[-2:] if d_hidden.is_cpu else chunks[-1:]
         for chunk in chunks:
-            backward = None  # Frees the logits of the chunk before.
             logprobs, backward = forward(chunk)
             parts.append(logprobs)
             if factor and not trains_head:
                 d_hidden[chunk] = backward(torch.full_like(logprobs, factor))
+            elif factor is not None and chunk in kept_chunks:
+                kept.append(backward)
+            del backward
         losses, d_logprobs = self(torch.cat(parts), slice(None), factor)
         if d_logprobs is None:
             return losses.sum()
@@ -159,9 +163,9 @@ class TokenLoss:
             d_hidden.mul_(d_logprobs[:, None] / factor)
             return losses.sum()
         for chunk in reversed(chunks):
-            backward = backward or forward(chunk)[1]
+            backward = kept.pop() if kept else forward(chunk)[1]
             d_hidden[chunk] = backward(d_logprobs[chunk])
-            backward = None
+            del backward
         return losses.sum()
 
     def _losses(self, logprobs: Tensor, extras: Extras) -> Tensor:
