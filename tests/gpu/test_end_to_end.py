@@ -18,6 +18,7 @@ from families import final_weights, save_model
 from faults import hold_at, note_follower, signal_at
 from gpu.nccl_faults import note_launches
 from gpu.one_gpu import as_local_island, share_gpu
+from preferences import write_preferences
 from probe_cues import small_probes
 from processes import Process, as_flags, column, events, free_address, lines, until
 from quantized import quantized_twins
@@ -109,6 +110,7 @@ QLORA = LORA | {"kernels": "torch"}
 """The CPU's own kernels would quantize the activations."""
 SWEEP = {"sweep": "lr=0.5,0.2", "lr": None}
 ZEROTH_ORDER = {"optimizer": "zo", "lr": 3e-4, "clip": None, "zo_epsilon": 0.01, "zo_directions": 2}
+PREFERENCES = {"lr": 0.05, "steps": 3}
 ANY_MEMORY = {"memory": "64GB"}
 ONE_STEP_ROUNDS = {"sync_every": 1}
 OVER_NCCL = (share_gpu, as_local_island)
@@ -129,6 +131,8 @@ TRAINING = [
     Case("muon", recipe=MUON, is_lossy=True, on_mps=True),
     offloaded("offloaded muon", MUON, (FP32,), weights="host", optimizer="host"),
     layout("fsdp=2", "muon", (FP32,), recipe=MUON),
+    Case("dpo", recipe=PREFERENCES | {"objective": "dpo"}, dtypes=(FP32,), on_mps=True, on_old_card=True),
+    Case("tp=2 kto", {"layout": "tp=2"}, PREFERENCES | {"objective": "kto"}, (FP32,), on_old_card=True),
     Case("experts", family="mixtral"),
     Case("unpacked", family="lfm2", layers=2),
     offloaded("offloaded to disk", dtypes=BOTH, on_mps=True),
@@ -324,7 +328,13 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def training_options(model_of, data):
-    return lambda case: {"model": model_of(case), "data": data, "threads": 1, **TRAIN, **case.recipe}
+    pairs = write_preferences(data.with_name("pairs.jsonl"))
+
+    def options(case):
+        rows = pairs if case.recipe.get("objective") in ("dpo", "kto") else data
+        return {"model": model_of(case), "data": rows, "threads": 1, **TRAIN, **case.recipe}
+
+    return options
 
 
 @pytest.fixture(scope="module")

@@ -154,6 +154,17 @@ def test_lora_with_a_chunked_head_equals_lora_with_a_whole_one(options_of, train
     assert_same_log(chunked, whole)
 
 
+def test_qlora_has_the_quantized_model_as_its_reference(options_of, train, command):
+    options = options_of("dpo")
+    run = train(**PLAIN, **options, lora=4, quantize="int8", kernels="torch")
+    first, last = column(run, "eval_loss")
+    assert first == pytest.approx(math.log(2))
+    assert last < 0.68
+    del options["eval_data"]
+    result = json.loads(command("eval", model=run, **options, dtype="float32", kernels="torch", json=True))
+    assert result["loss"] == pytest.approx(last, rel=1e-4)
+
+
 @pytest.fixture
 def passes(monkeypatch):
     """For each forward pass of the local executor: whether backward followed, and how many tokens it computed."""
