@@ -15,8 +15,8 @@ from finetune import TRL_CONFIGURATIONS, Contest
 from harness import Record, Results, Run, print_table, spread
 from peers.recipe import WARMUP_SHARE
 
-FINE_TUNING_LRS = {"trl": 1e-4, "adamw": 1e-4, "adamw8bit": 1e-4}
-FINE_TUNING_GRID = (3e-5, 1e-4, 3e-4)
+FINE_TUNING_LRS = {"trl": 2.5e-4, "adamw": 2.5e-4, "adamw8bit": 2.5e-4}
+FINE_TUNING_GRID = (1e-4, 2.5e-4, 6e-4)
 PRE_TRAINING_LRS = {"adamw": 1e-3, "adamw8bit": 1e-3, "muon": 5e-3}
 PRE_TRAINING_GRID = (5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
 MULOCO_LRS = {"adamw": 2e-3, "muon": 1e-2}
