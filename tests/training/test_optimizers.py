@@ -1,6 +1,7 @@
 """8-bit AdamW and Muon: against plain PyTorch in one process, and against one process everywhere else."""
 
 import math
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -18,6 +19,7 @@ from atoll.data.order import SampleOrder
 from atoll.data.prepare import ReadOptions, prepare
 from atoll.models.hidden_matrices import hidden_matrix_shapes
 from atoll.models.transforms import AddLora
+from atoll.training.memory.sizing import plan_sizes
 from atoll.training.optim.lr_schedule import learning_rate
 from atoll.training.optim.muon import Muon
 
@@ -241,6 +243,21 @@ def test_the_planner_counts_the_state_that_a_checkpoint_holds(alone):
         tensors = [*stored(run, "weights").values(), *stored(run, "optimizer").values()]
         expected = sum(tensor.nbytes for tensor in tensors)
         assert events(run, "loaded")[0]["checkpoint_bytes"] == pytest.approx(expected, abs=8)
+
+
+def test_saving_memory_bounds_the_activations_of_a_large_model_only():
+    def sizes(**shape):
+        with torch.device("meta"):
+            meta_model = tiny_model(**shape)
+        size = partial(plan_sizes, meta_model, torch.device("cpu"), torch.float32, free_bytes=2**36, longest_sample=400)
+        return size(), size(saves_memory=True), size(saves_memory=True, recompute="none")
+
+    usual, saving, _ = sizes()
+    assert saving == usual
+    usual, saving, overridden = sizes(hidden_size=576, intermediate_size=1536, num_hidden_layers=30)
+    assert saving.memory_bytes < overridden.memory_bytes < usual.memory_bytes
+    assert 0 < saving.kept_tokens < 400
+    assert not (usual.recompute or overridden.recompute)
 
 
 def test_only_changed_settings_make_another_run(train):

@@ -43,12 +43,12 @@ def build_learner(
     executor = parts.gradient_estimator(job, loaded.executor)
     if pick_dtype(job.config.dtype, world.device if world else device) == torch.float16:
         executor = LossScalingExecutor(executor, is_sweep=bool(job.config.sweep))
+    release_memory()  # What loading has freed would otherwise lie beside the optimizer state.
     optimizer = parts.optimizer(job, executor)
     reference_cache = None
     if job.objective.needs_reference_sums:
         executor.keep_starting_weights(scratch)
         reference_cache = ReferenceCache(RunDirectory(scratch).reference_logprobs, _reference_id(job, device))
-    release_memory()  # What loading has freed would otherwise lie beside the optimizer state.
     learner = Learner(job, parts.source(job), job.objective, executor, optimizer, reference_cache)
     release_memory()
     reuse_buffers()

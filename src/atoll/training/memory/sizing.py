@@ -25,6 +25,9 @@ _QLORA_BYTES = 2**30
 _QLORA_ACTIVATION_SHARE = 0.125
 """QLoRA is chosen to save memory. So on a CPU the blocks keep activations only while these and the packed weights stay
 within `_QLORA_BYTES`, or while they are at most this share of the packed weights."""
+_SAVING_ACTIVATION_BYTES = 256 * 2**20
+_SAVING_ACTIVATION_SHARE = 0.125
+"""Likewise under an optimizer that is chosen to save memory: up to so many bytes, or this share of the model state."""
 
 
 @dataclass(frozen=True)
@@ -137,10 +140,9 @@ def plan_sizes(
     most_tokens = int(min(max(micro_tokens, longest_part), batch_size * longest_part))
     activation_bytes = most_tokens * per_token
     kept_tokens = 0
-    packed_bytes = sum(weight.nbytes for weight in quantized_parameters(model))
-    if packed_bytes and is_cpu and recompute == "auto" and not (recomputes or budget) and shards == ShardCounts():
-        kept_bytes = max(_QLORA_BYTES - packed_bytes, int(_QLORA_ACTIVATION_SHARE * packed_bytes))
-        if activation_bytes > kept_bytes:
+    if is_cpu and recompute == "auto" and not (recomputes or budget) and shards == ShardCounts():
+        kept_bytes = _kept_activation_bytes(model, state_bytes, saves_memory)
+        if kept_bytes is not None and activation_bytes > kept_bytes:
             recomputes = True
             kept_tokens = kept_bytes // without_recompute
             per_token = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, True)
@@ -159,6 +161,16 @@ def plan_sizes(
         row_tokens=max(row_tokens, micro_tokens, longest_part),
         kept_tokens=kept_tokens,
     )
+
+
+def _kept_activation_bytes(model: Any, state_bytes: int, saves_memory: bool) -> int | None:
+    """The most that a job keeps even where more would fit, if its options were chosen to save memory."""
+    packed_bytes = sum(weight.nbytes for weight in quantized_parameters(model))
+    if packed_bytes:
+        return max(_QLORA_BYTES - packed_bytes, int(_QLORA_ACTIVATION_SHARE * packed_bytes))
+    if saves_memory:
+        return max(_SAVING_ACTIVATION_BYTES, int(_SAVING_ACTIVATION_SHARE * state_bytes))
+    return None
 
 
 def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts, is_cpu: bool) -> int:

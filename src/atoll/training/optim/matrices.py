@@ -19,7 +19,7 @@ from atoll.training.optim.flat import FlatOptimizer, MakeState
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Matrix(NamedTuple):
+class HiddenMatrix(NamedTuple):
     name: str
     """Of its parameter."""
     position: int
@@ -36,16 +36,16 @@ def whole_matrix_shapes(optimizer: Optimizer, model: nn.Module) -> Shapes:
     return hidden_matrix_shapes(model) if isinstance(optimizer, MatrixOptimizer) else {}
 
 
-def matrices_in(shapes: Shapes) -> list[Matrix]:
+def matrices_in(shapes: Shapes) -> list[HiddenMatrix]:
     return [
-        Matrix(name, position, shape[-2:])
+        HiddenMatrix(name, position, shape[-2:])
         for name, shape in shapes.items()
         for position in range(math.prod(shape[:-2]))
     ]
 
 
-def batches_of(matrices: Iterable[Matrix], is_cpu: bool) -> list[list[Matrix]]:
-    by_shape: dict[tuple[int, ...], list[Matrix]] = {}
+def batches_of(matrices: Iterable[HiddenMatrix], is_cpu: bool) -> list[list[HiddenMatrix]]:
+    by_shape: dict[tuple[int, ...], list[HiddenMatrix]] = {}
     for matrix in matrices:
         by_shape.setdefault(matrix.shape, []).append(matrix)
     batches = []
@@ -164,7 +164,7 @@ class UnshardedMatrixOptimizer(FlatMatrixOptimizer):
             changes = self.optimizer.transform(directions.to(device), self._compute_backend.dtype)
             self._descend(update, spans, changes.to(self.weights.device).flatten(1).unbind(), decays)
 
-    def _start_of(self, matrix: Matrix) -> int:
+    def _start_of(self, matrix: HiddenMatrix) -> int:
         return self._spans[matrix].start
 
 

@@ -18,7 +18,7 @@ from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.shard_index import ShardSlice
 from atoll.training.optim.base import MatrixOptimizer, PlannedUpdate
 from atoll.training.optim.flat import MakeState
-from atoll.training.optim.matrices import FlatMatrixOptimizer, Matrix, Shapes, batches_of, matrices_in
+from atoll.training.optim.matrices import FlatMatrixOptimizer, HiddenMatrix, Shapes, batches_of, matrices_in
 
 _Part = tuple[int, ShardSlice]
 """A matrix's index in its batch, and a slice of that matrix alone."""
@@ -28,7 +28,7 @@ _Part = tuple[int, ShardSlice]
 class _Round:
     """One rank's work in one round. The dictionaries are by rank, this one included."""
 
-    own_batch: list[Matrix] = field(default_factory=list)
+    own_batch: list[HiddenMatrix] = field(default_factory=list)
     """The matrices that this rank transforms."""
     held: dict[int, list[slice]] = field(default_factory=dict)
     """The spans of this rank's weights that lie in each rank's batch."""
@@ -54,7 +54,7 @@ class ShardedMatrixOptimizer(FlatMatrixOptimizer):
         all_ranks: RankGroup,
     ) -> None:
         fsdp = shard.fsdp
-        own_spans: dict[Matrix, list[slice]] = {}
+        own_spans: dict[HiddenMatrix, list[slice]] = {}
         for shard_slice, span in shard.trained_spans():
             for matrix, part, offset in _matrix_parts(shard_slice, hidden):
                 start = span.start + offset
@@ -121,17 +121,17 @@ def _plan_rounds(
     hidden: Shapes,
     slices_by_rank: Sequence[Sequence[ShardSlice]],
     own_rank: int,
-    own_spans: dict[Matrix, list[slice]],
+    own_spans: dict[HiddenMatrix, list[slice]],
     is_cpu: bool,
 ) -> list[_Round]:
     """All ranks derive their rounds from the same slices, so their sends and receives match."""
-    parts: dict[Matrix, dict[int, list[ShardSlice]]] = {matrix: {} for matrix in matrices_in(hidden)}
+    parts: dict[HiddenMatrix, dict[int, list[ShardSlice]]] = {matrix: {} for matrix in matrices_in(hidden)}
     for rank, slices in enumerate(slices_by_rank):
         for shard_slice in slices:
             for matrix, part, _ in _matrix_parts(shard_slice, hidden):
                 parts[matrix].setdefault(rank, []).append(part)
 
-    owned: list[list[Matrix]] = [[] for _ in slices_by_rank]
+    owned: list[list[HiddenMatrix]] = [[] for _ in slices_by_rank]
     loads: Counter[int] = Counter()
     for matrix in sorted(parts, key=_cost, reverse=True):
         if parts[matrix]:
@@ -166,7 +166,7 @@ def _as_replica(part: ShardSlice) -> ShardSlice:
     return replace(part, is_primary=False)
 
 
-def _matrix_parts(shard_slice: ShardSlice, hidden: Shapes) -> Iterator[tuple[Matrix, ShardSlice, int]]:
+def _matrix_parts(shard_slice: ShardSlice, hidden: Shapes) -> Iterator[tuple[HiddenMatrix, ShardSlice, int]]:
     """The slice's parts in single hidden matrices, each with its offset in the slice."""
     shape = hidden.get(shard_slice.name)
     if shape is None:
@@ -180,7 +180,7 @@ def _matrix_parts(shard_slice: ShardSlice, hidden: Shapes) -> Iterator[tuple[Mat
         part = replace(shard_slice, start=start - origin, stop=stop - origin, cut=cut)
         offset = start - shard_slice.start
         for each in _without_row_cut(part, shape[-1]):
-            yield Matrix(shard_slice.name, position, shape[-2:]), each, offset
+            yield HiddenMatrix(shard_slice.name, position, shape[-2:]), each, offset
             offset += _size(each)
 
 
@@ -199,7 +199,7 @@ def _without_row_cut(part: ShardSlice, width: int) -> Iterator[ShardSlice]:
             yield replace(part, start=start + shift, stop=stop + shift, cut=None)
 
 
-def _cost(matrix: Matrix) -> int:
+def _cost(matrix: HiddenMatrix) -> int:
     return matrix.size * min(matrix.shape)
 
 
