@@ -17,7 +17,7 @@ _DEFAULT_RUNS = "runs"
 def inspect_data(config: DataConfig) -> dict[str, Any]:
     """Cleaning needs no model. Without one it ends there, and torch is never imported."""
     with cleaned_data(config) as cleaned:
-        result = cleaned.result | {"warnings": cleaned.warnings}
+        result: dict[str, Any] = cleaned.result | {"warnings": cleaned.warnings}
         if config.cleans and not config.model:
             return result
         training = resolve_training_layout(config.for_training(**cleaned.changed_options))

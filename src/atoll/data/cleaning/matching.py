@@ -82,7 +82,7 @@ def _originals(
         needs_check &= ~is_target
 
     originals = np.arange(len(distinct))
-    for position in np.flatnonzero(needs_check):
+    for position in map(int, np.flatnonzero(needs_check)):
         text = spool[distinct[position]]
         for candidate in _candidates(table, position, originals):
             if are_similar(text, spool[distinct[candidate]], template, threshold):

@@ -1,11 +1,12 @@
 """A list that is kept in a temporary file, so that cleaning holds no row's text in memory."""
 
 import io
+import operator
 import pickle
 import tempfile
 from array import array
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar
 
 from atoll.core.files import cache_dir
 from atoll.core.values import parse_json_float
@@ -36,10 +37,10 @@ class Spool(Generic[T]):
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> T:
+    def __getitem__(self, index: SupportsIndex) -> T:
         start = self._offsets[index]
         self._file.seek(start)
-        item: T = pickle.loads(self._file.read(self._offsets[index + 1] - start))
+        item: T = pickle.loads(self._file.read(self._offsets[operator.index(index) + 1] - start))
         return item
 
     def __iter__(self) -> Iterator[T]:

@@ -10,10 +10,10 @@ from atoll.config.options import flag
 # The page is passed on, so it names what shapes the model, and never an address, a store or a prompt.
 _SHOWN = (
     *("model", "base", "quantize", "data", "data_weights", "columns", "eval_data", "holdout", "seq_len"),
-    *("objective", "beta", "simpo_gamma", "*desirable_weight", "teacher", "distill_*"),
+    *("objective", "beta", "simpo_gamma", "*desirable_weight", "teacher", "teacher_*", "distill_*"),
     *("reward", "reward_*", "loss", "group_size", "max_tokens", "temperature", "ratio_clip*", "kl", "staleness"),
     *("steps", "epochs", "batch", "lr", "min_lr*", "warmup", "schedule", "sweep"),
-    *("optimizer", "betas", "adam_*", "muon_*", "zo_epsilon", "weight_decay", "clip"),
+    *("optimizer", "adam_*", "muon_*", "zo_epsilon", "weight_decay", "clip"),
     *("lora", "lora_*", "rslora", "dora", "train_embeddings", "metric", "patience"),
     *("dtype", "layout", "sync", "sync_*", "outer_*", "seed"),
 )
