@@ -111,6 +111,7 @@ QLORA = LORA | {"kernels": "torch"}
 SWEEP = {"sweep": "lr=0.5,0.2", "lr": None}
 ZEROTH_ORDER = {"optimizer": "zo", "lr": 3e-4, "clip": None, "zo_epsilon": 0.01, "zo_directions": 2}
 PREFERENCES = {"lr": 0.05, "steps": 3}
+DISTILL = {"teacher": "tiny", "distill_temperature": 2, "distill_weight": 0.7}
 ANY_MEMORY = {"memory": "64GB"}
 ONE_STEP_ROUNDS = {"sync_every": 1}
 OVER_NCCL = (share_gpu, as_local_island)
@@ -133,6 +134,9 @@ TRAINING = [
     layout("fsdp=2", "muon", (FP32,), recipe=MUON),
     Case("dpo", recipe=PREFERENCES | {"objective": "dpo"}, dtypes=(FP32,), on_mps=True, on_old_card=True),
     Case("tp=2 kto", {"layout": "tp=2"}, PREFERENCES | {"objective": "kto"}, (FP32,), on_old_card=True),
+    Case("distill", recipe=DISTILL, on_mps=True),
+    offloaded("offloaded distill with top-k", DISTILL | {"teacher_top_k": 200}),
+    layout("tp=2", "distill", (FP32,), recipe=DISTILL),
     Case("experts", family="mixtral"),
     Case("unpacked", family="lfm2", layers=2),
     offloaded("offloaded to disk", dtypes=BOTH, on_mps=True),
