@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import signal
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -310,3 +311,29 @@ def test_the_cache_skips_a_torn_line_and_another_models(tmp_path):
     reopened = ReferenceCache(path, "one")
     assert reopened.sums(first) + reopened.sums(second) == [-1.5, -2.5]
     assert len(ReferenceCache(path, "two").missing([first, second])) == 2
+
+
+def test_a_users_own_loss_on_pairs(files, train):
+    @dataclass(frozen=True)
+    class Hinge(atoll.Objective):
+        corpus_kind = "pairs"
+        needs_reference_sums = True
+
+        def prepare(self, batch, model):
+            return batch.with_sample_extras(reference=model.reference_sums(batch))
+
+        def row_losses(self, logprobs, extras, rows):
+            chosen, rejected = (rows.sum(logprobs) - rows.first(extras["reference"])).unbind(1)
+            return (1 - 0.1 * (chosen - rejected)).relu()
+
+    first, *_, last = column(train(**PLAIN, data=files["pairs"], objective=Hinge))
+    assert first == pytest.approx(1)
+    assert last < 0.9
+
+
+def test_islands_that_take_local_steps_log_the_same_rewards(options_of, fleet, tmp_path):
+    wait(fleet(2, **EPOCHS, **options_of("dpo"), sync="diloco", sync_every=2))
+    margins = column(tmp_path / "island0", "reward_margin")
+    assert len(margins) == EPOCHS["steps"]
+    assert margins == column(tmp_path / "island1", "reward_margin")
+    assert margins[-1] > 0
