@@ -1,6 +1,6 @@
 """8-bit AdamW and Muon against AdamW, and atoll's time to a held-out loss against TRL's. All train in fp32.
 
-The learning rates are the best of a search, which --search repeats.
+The default learning rates are the best of a coarse search, which --search repeats over --grid.
 """
 
 import argparse
@@ -20,6 +20,7 @@ FINE_TUNING_GRID = (1e-4, 2.5e-4, 6e-4)
 PRE_TRAINING_LRS = {"adamw": 1e-3, "adamw8bit": 1e-3, "muon": 5e-3}
 PRE_TRAINING_GRID = (5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
 MULOCO_LRS = {"adamw": 2e-3, "muon": 1e-2}
+"""Not searched: twice those of `small`, for half its width."""
 EXCHANGES = {
     "exact": {"islands": 1},
     "diloco": {"islands": 2, "sync": "diloco", "sync_every": 10},
@@ -61,7 +62,9 @@ def parse_flags() -> argparse.Namespace:
 
     fine_tuning = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch": 2, "seq_len": 1024, "held_out": 6}
     pre_training = {"batch": 16, "held_out": 32, "grid": PRE_TRAINING_GRID}
-    add_to_memory = add_command(memory, list(FINE_TUNING_LRS), steps=16, grid=FINE_TUNING_GRID, **fine_tuning)
+    add_to_memory = add_command(
+        memory, list(FINE_TUNING_LRS), steps=16, repeats=1, grid=FINE_TUNING_GRID, **fine_tuning
+    )
     add_to_finetune = add_command(finetune, ["trl", "adamw"], steps=8, grid=FINE_TUNING_GRID, **fine_tuning)
     add_to_pretrain = add_command(
         pretrain, list(PRE_TRAINING_LRS), model="small", steps=60, seq_len=128, **pre_training
@@ -195,7 +198,7 @@ def pretrain(args: argparse.Namespace, runs: Runs) -> None:
 
 
 def muloco(args: argparse.Namespace, runs: Runs) -> None:
-    """Muon against AdamW as the inner optimizer of two islands. The learning rates are tuned with exact gradients."""
+    """Muon against AdamW as the inner optimizer of two islands. --search tunes them with exact gradients."""
 
     def get(name: str, lr: float, exchange: str = "exact", repeat: int = 0) -> Record:
         # A loss does not change from run to run, so each repeat takes another seed.

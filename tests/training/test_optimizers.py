@@ -220,6 +220,19 @@ def test_a_joiner_takes_the_optimizer_and_its_state_from_the_run(optimizer, sync
         assert_same_training(tmp_path / "joiner", alone(optimizer=optimizer), optimizer)
 
 
+def test_islands_share_one_8_bit_state_once_they_stop_stepping_alone(start, tmp_path):
+    def train_together(**options):
+        address = free_address()
+        first = start(**RECIPE | options, optimizer="adamw8bit", listen=address, min_islands=2)
+        wait([first, start("joiner", join=address)])
+        states = [stored(tmp_path / island, "optimizer") for island in ("run", "joiner")]
+        return all(torch.equal(tensor, states[1][name]) for name, tensor in states[0].items())
+
+    assert not train_together(sync="delta", steps=2)
+    assert train_together(sync="exact", steps=4)
+    assert not events(tmp_path / "joiner", "received")
+
+
 @pytest.mark.parametrize("sync", ["diloco", "fedavg"])
 def test_muon_takes_local_steps(sync, start, chats, tmp_path):
     address = free_address()
