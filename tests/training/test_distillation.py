@@ -191,6 +191,7 @@ def test_the_plan_counts_the_teachers_head_and_its_outputs(command, model, teach
     head_bytes = 258 * 65 * 4
     assert exact["memory_bytes"] - top_k["memory_bytes"] > head_bytes
     assert exact["disk_bytes"] - plain["disk_bytes"] == head_bytes + 64 * 4 * plain["scored_tokens"]
+    assert "leave out the teacher" in command("plan", model=model, data=chats, teacher=teacher, hardware="h100")
 
 
 @pytest.mark.slow

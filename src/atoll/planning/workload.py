@@ -26,7 +26,6 @@ _DATA_OPTIONS = (
     "data_weights",
     "columns",
     "objective",
-    "teacher",
     "seq_len",
     "overlong",
     "chat_template",
