@@ -1,6 +1,7 @@
 """The metrics and their confidence intervals, apart from any model."""
 
 import asyncio
+import math
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll import UserError
-from atoll.scoring.bootstrap import interval_of_change, interval_of_value
+from atoll.scoring.intervals import interval_of_change, interval_of_value
 from atoll.scoring.metrics import open_metrics
 from atoll.scoring.prompts import EvalPrompt, EvalPrompts, load_prompts, store_prompts
 from atoll.scoring.responses import make_response
@@ -87,7 +88,31 @@ def test_intervals_match_the_normal_approximation_and_are_paired():
     ]:
         margin = 1.96 * values.std() / 20
         assert interval == pytest.approx((values.mean() - margin, values.mean() + margin), abs=margin / 10)
-    assert interval_of_value(mean, statistics[0][:1]) is None
+    assert interval_of_value(mean, statistics[0][:9]) is None
+
+
+def as_statistics(*scores):
+    return np.array([[score, 1.0] for score in scores])
+
+
+def test_scores_that_are_all_alike_give_no_false_certainty():
+    (mean,) = open_metrics(["exact"])
+    failed, passed = as_statistics(*[0] * 12), as_statistics(*[1] * 12)
+    unseen = 1 - 0.025 ** (1 / 12)  # An outcome of this probability is missed by 12 prompts in 2.5% of all trials.
+    assert interval_of_value(mean, passed) == pytest.approx((1 - unseen, 1), abs=0.003)
+    assert interval_of_change(mean, failed, passed) == pytest.approx((1 - 2 * unseen, 1), abs=0.005)
+    assert interval_of_change(mean, passed, passed) == pytest.approx((-unseen, unseen), abs=0.003)
+    assert interval_of_change(mean, as_statistics(*[0.1] * 12), as_statistics(*[0.7] * 12)) is None
+
+
+def test_a_pass_rate_has_the_clopper_pearson_interval():
+    (mean,) = open_metrics(["exact"])
+    low, high = interval_of_value(mean, as_statistics(*[1] * 7, *[0] * 13))
+
+    def binomial(rate, counts):
+        return sum(math.comb(20, count) * rate**count * (1 - rate) ** (20 - count) for count in counts)
+
+    assert (binomial(low, range(7, 21)), binomial(high, range(8))) == pytest.approx((0.025, 0.025), abs=0.002)
 
 
 def test_stored_prompts_come_back_and_damaged_or_newer_ones_are_refused():

@@ -14,7 +14,7 @@ from atoll.core.device import pick_device, release_memory
 from atoll.core.progress import ProgressDisplay
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.evaluation.decoding import GreedyDecoder, engine_options
-from atoll.scoring.bootstrap import interval_of_value
+from atoll.scoring.intervals import interval_of_value
 from atoll.scoring.metrics import Metric, check_prompts, default_max_tokens, open_own_metrics
 from atoll.scoring.prompts import EvalPrompts
 from atoll.scoring.responses import Response

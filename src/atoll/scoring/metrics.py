@@ -58,6 +58,10 @@ class Metric(ABC):
         total, count = summed
         return float(total / count)
 
+    def is_pass_or_fail(self, statistics: np.ndarray) -> bool:
+        """Whether the value is a mean of scores that are all 0 or 1. `statistics` has a row for each prompt."""
+        return bool(np.isin(statistics[:, 0], (0, 1)).all())
+
 
 class _Exact(Metric):
     def statistics(self, completion: str, prompt: EvalPrompt) -> list[float]:
@@ -105,6 +109,9 @@ class _Chrf(Metric):
 
     def value(self, summed: np.ndarray) -> float:
         return float(self._chrf._compute_score_from_stats(summed.tolist()).score)
+
+    def is_pass_or_fail(self, statistics: np.ndarray) -> bool:
+        return False
 
     def _count_ngrams(self, completion: str, references: Sequence[str]) -> list[float]:
         (counts,) = self._chrf._extract_corpus_statistics([completion], [[reference] for reference in references])

@@ -37,7 +37,7 @@ class TrainResult:
     metrics: dict[str, float | None] = field(default_factory=dict)
     """Each `--metric` of the exported model."""
     metric_intervals: dict[str, list[float]] = field(default_factory=dict)
-    """The 95% confidence interval of each metric's change, by a paired bootstrap over the prompts."""
+    """The 95% confidence interval of each metric's change, paired over the prompts. Some have none."""
     num_prompts: int = 0
     first_sample: str | None = None
     """The starting model's completion of `--sample`."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from atoll.config.metrics import without_code
 from atoll.scoring import stored
-from atoll.scoring.bootstrap import Interval, interval_of_change
+from atoll.scoring.intervals import Interval, interval_of_change
 from atoll.scoring.metrics import Metric, open_metrics
 from atoll.scoring.scores import note_on_cut, stored_statistics
 from atoll.training.artifacts.run_directory import RunDirectory
