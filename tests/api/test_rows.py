@@ -1,6 +1,8 @@
 """Data in memory gives what a file with the same rows gives."""
 
 import json
+import sys
+from stat import S_IMODE
 
 import datasets
 import numpy as np
@@ -10,6 +12,8 @@ from rollouts import write_rows
 from served import PROMPTS, assert_greedy, stock_model
 
 import atoll
+from atoll.api.arguments import configured
+from atoll.config.train import TrainConfig
 
 
 def loss_of(model, data, **options):
@@ -56,6 +60,19 @@ def test_each_container_gives_the_loss_of_the_file(kind, model, rows, tmp_path):
     expected = loss_of(model, write_rows(tmp_path / "rows.jsonl", rows))
     assert expected[0] == len(rows)
     assert loss_of(model, CONTAINERS[kind](rows)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no permission bits.")
+def test_rows_are_private_and_only_a_run_keeps_them(recipe, rows, monkeypatch, tmp_path):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("ATOLL_CACHE", str(cache))
+    atoll.prepare_data(data=rows, dedup="exact")
+    assert not list((cache / "rows").iterdir())
+    with configured(TrainConfig, None, recipe) as config:
+        pass
+    (kept,) = (cache / "rows").iterdir()
+    assert str(kept) in config.data
+    assert (S_IMODE(cache.stat().st_mode), S_IMODE(kept.stat().st_mode)) == (0o700, 0o600)
 
 
 def test_strings_are_texts_unless_they_name_files(model, tmp_path):

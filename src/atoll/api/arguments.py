@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from atoll.api.rows import RowFiles
 from atoll.config.options import C, make, read_toml
 from atoll.config.rl import RlConfig
-from atoll.config.serve import GenerateConfig
+from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import EvalConfig, TrainConfig, override
 from atoll.core import python_objects
 from atoll.core.errors import AtollError, UserError
@@ -62,13 +62,16 @@ def configured(
 def row_files(config_class: Any) -> RowFiles:
     takes_prompts = config_class in (RlConfig, GenerateConfig)
     evaluates = issubclass(config_class, EvalConfig | GenerateConfig) and not issubclass(config_class, TrainConfig)
-    return RowFiles("prompt" if takes_prompts else "text", "eval" if evaluates else "train")
+    # A run's config.toml names its files, and a background server outlives the call.
+    keeps_files = config_class in (TrainConfig, RlConfig, ServeConfig)
+    return RowFiles("prompt" if takes_prompts else "text", "eval" if evaluates else "train", keeps_files)
 
 
 @contextmanager
 def plain_options(options: dict[str, Any], files: RowFiles) -> Iterator[dict[str, Any]]:
     """With files in place of data in memory, and references in place of functions and objectives."""
     with ExitStack() as stack:
+        stack.callback(files.close)
         plain = dict(options)
         for option, value in options.items():
             if option in _TRAINER_ARGUMENTS:

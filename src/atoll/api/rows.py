@@ -1,7 +1,8 @@
 """Data that the caller has in memory: lists, `datasets` objects and DataFrames.
 
 Each is written to a file in the cache that is named by its content. From there on it is read like any other file, so
-it gives the same tokens, other processes can read it, and a run's stored config still names its data.
+it gives the same tokens, other processes can read it, and a run's stored config still names its data. Only its owner
+can read it, and it outlives the call only if something will read it later.
 """
 
 import glob
@@ -10,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from datetime import date, time
 from decimal import Decimal
 from functools import partial
@@ -34,11 +36,17 @@ _SPLITS = {"train": ("train",), "eval": ("validation", "valid", "dev", "val", "t
 class RowFiles:
     """The files that one call has written, and what the caller knows them as."""
 
-    def __init__(self, text_column: str, purpose: str) -> None:
+    def __init__(self, text_column: str, purpose: str, keeps_files: bool) -> None:
         """A string is a row's `text_column`. `purpose` is train or eval, for `data` that has splits."""
         self._text_column = text_column
         self._purpose = purpose
+        self._keeps_files = keeps_files
         self._labels: dict[str, str] = {}
+        self._stack = ExitStack()
+
+    def close(self) -> None:
+        """Removes the files, unless it `keeps_files`."""
+        self._stack.close()
 
     def sources(self, value: Any, option: str) -> Any:
         """The value of an option that takes one source or a mix, with a file in place of each that is in memory."""
@@ -102,14 +110,36 @@ class RowFiles:
         elif _is_instance(value, "datasets", "Dataset") and value.format["type"] == "custom":
             rows = value  # Its transform is applied only to rows that are taken out.
         elif _is_table(value):
-            return _store(partial(_write_arrow, value), ".arrow", label)
+            return self._store(partial(_write_arrow, value), ".arrow", label)
         elif _is_conversation(value):
             rows = [value]
         else:
             rows = value
             if self._text_column == "text" and len(value) <= _MAX_MISTYPED_NAMES and _has_only_strings(value):
                 ProgressDisplay().say(f"The strings in {label} name no files, so each is taken as a text.")
-        return _store(partial(self._write_json, rows, label), ".jsonl", label)
+        return self._store(partial(self._write_json, rows, label), ".jsonl", label)
+
+    def _store(self, write: Callable[[BinaryIO], None], suffix: str, label: str) -> str:
+        folder = cache_dir("rows").absolute()
+        try:
+            scratch = self._stack.enter_context(scratch_folder(folder))
+            written = scratch / "rows"
+            written.touch(mode=0o600)
+            with written.open("wb") as file:
+                write(file)
+            digest = sha256(written)
+            path = (folder if self._keeps_files else scratch) / f"python-{digest[:24]}{suffix}"
+            # Another run may be reading it, and would take a new modification time for a change.
+            if path.exists() and sha256(path) == digest:
+                written.unlink()
+            else:
+                flush(written)
+                retry_while_in_use(written.replace, path)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {label} to {folder}: {describe(error)}. Make room, or set ATOLL_CACHE to another folder."
+            ) from None
+        return str(path)
 
     def _write_json(self, rows: Iterable[Any], label: str, file: BinaryIO) -> None:
         encoder = json.JSONEncoder(ensure_ascii=False, default=_as_json_value)
@@ -240,23 +270,3 @@ def _write_arrow(table: Any, file: BinaryIO) -> None:
         writer.write_table(first.combine_chunks(), _BATCH_ROWS)
         for piece in pieces:
             writer.write_table(piece.combine_chunks())
-
-
-def _store(write: Callable[[BinaryIO], None], suffix: str, label: str) -> str:
-    folder = cache_dir("rows").absolute()
-    try:
-        with scratch_folder(folder) as scratch:
-            written = scratch / "rows"
-            with written.open("wb") as file:
-                write(file)
-            digest = sha256(written)
-            path = folder / f"python-{digest[:24]}{suffix}"
-            # Another run may be reading it, and would take a new modification time for a change.
-            if not path.exists() or sha256(path) != digest:
-                flush(written)
-                retry_while_in_use(written.replace, path)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {label} to {folder}: {describe(error)}. Make room, or set ATOLL_CACHE to another folder."
-        ) from None
-    return str(path)

@@ -29,11 +29,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "atoll"
 
 
+def make_cache_root() -> None:
+    """A new one is private, since it holds copies of the user's data."""
+    cache_root().mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 def cache_dir(kind: str) -> Path:
     """The folder for one kind of thing that atoll can make or fetch again. It exists and can be written to."""
     folder = cache_root() / kind
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_cache_root()
+        folder.mkdir(exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(
@@ -63,6 +69,7 @@ def remembered_sha256(path: Path) -> str:
             return digest
     digest = sha256(path)
     with suppress(OSError):  # It only saves time.
+        make_cache_root()
         write_text(memo, f"{stamp} {digest}")
     return digest
 
@@ -179,9 +186,11 @@ def _remove(folder: Path, lock: int | None) -> None:
         folder.rmdir()  # NFS keeps a file, under another name, for as long as it is open.
 
 
-def write_text(path: Path, text: str) -> None:
-    """After a crash, `path` holds the old text or the new."""
+def write_text(path: Path, text: str, is_private: bool = False) -> None:
+    """After a crash, `path` holds the old text or the new. Only its owner can read one that `is_private`."""
     with scratch_beside(path) as scratch:
+        if is_private:
+            scratch.touch(mode=0o600)
         scratch.write_text(text, encoding="utf-8", newline="\n")
         flush(scratch)
         retry_while_in_use(scratch.replace, path)

@@ -51,7 +51,7 @@ def store_prompts(prompts: EvalPrompts) -> Path:
     """A file in the cache, named for its content."""
     content = msgspec.json.encode(prompts)
     path = cache_dir("prompts") / f"{hashlib.sha256(content).hexdigest()[:32]}.json"
-    write_text(path, content.decode())
+    write_text(path, content.decode(), is_private=True)
     return path
 
 

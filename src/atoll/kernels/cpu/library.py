@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from atoll.core.contention import usable_threads
-from atoll.core.files import cache_root, scratch_beside
+from atoll.core.files import cache_root, make_cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
 _BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NF4 FP8"
@@ -141,6 +141,7 @@ def build(command: Sequence[str]) -> Path:
     digest = hashlib.sha256(b"".join([shlex.join(command).encode(), *_macros(command), *sources])).hexdigest()
     path = cache_root() / "kernels" / f"{digest[:16]}.so"
     if not path.exists():
+        make_cache_root()
         with scratch_beside(path) as scratch:
             _run([*command, "-shared", _HERE / "kernels.c", "-o", scratch, "-lm"])
             scratch.replace(path)
