@@ -1,5 +1,7 @@
 """`on_step` and `on_eval` see what the log holds, and may end the run."""
 
+import asyncio
+
 import pytest
 from families import assert_same_weights
 from processes import column, lines
@@ -74,4 +76,6 @@ def test_a_callback_that_cannot_be_called_is_refused_at_once(recipe):
     for callback in (lambda: None, "print"):
         with pytest.raises(atoll.UserError, match="on_step must be a function"):
             atoll.train(**recipe, on_step=callback)
+    with pytest.raises(atoll.UserError, match="on_eval cannot be async"):
+        atoll.train(**recipe, on_eval=asyncio.sleep)
     assert not recipe["out"].exists()

@@ -84,6 +84,20 @@ def test_a_loss_of_whole_pairs_trains_as_the_built_in_one_does(recipe, rows, tmp
     assert_same_weights(recipe["out"], tmp_path / "built-in", 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("method", "losses", "message"),
+    [
+        ("token_losses", lambda self, logprobs, extras: -logprobs.mean(), "one loss for each of the .* tokens"),
+        ("row_losses", lambda self, logprobs, extras, rows: -logprobs, "one loss for each of the .* rows"),
+        ("token_losses", lambda self, logprobs, extras: -logprobs.detach(), "no gradient"),
+    ],
+    ids=["mean", "tokens for rows", "detached"],
+)
+def test_losses_that_would_train_wrongly_are_refused(method, losses, message, recipe):
+    with pytest.raises(atoll.UserError, match=rf"Own\.{method} .*{message}"):
+        atoll.train(**recipe, objective=type("Own", (atoll.Objective,), {method: losses}))
+
+
 def test_a_run_exports_without_its_objective_but_resumes_only_with_it(recipe, tmp_path):
     run = recipe["out"]
     scaled = scaled_class(2.0)

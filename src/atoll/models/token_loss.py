@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.device import upload
+from atoll.core.errors import UserError
 from atoll.models.rows import Rows
 
 Extras = Mapping[str, Tensor]
@@ -170,13 +171,27 @@ class TokenLoss:
 
     def _losses(self, logprobs: Tensor, extras: Extras) -> Tensor:
         if not self.objective.has_row_losses:
-            return self.objective.token_losses(logprobs, extras)
+            return self._checked(self.objective.token_losses(logprobs, extras), "token", len(logprobs), logprobs)
         rows = Rows(self.loss_token_counts, self.objective.samples_per_row, logprobs.device)
         for name, values in self.objective.row_metrics(logprobs.detach(), extras, rows).items():
             is_counted = values.isfinite()
             total = values.float().masked_fill(~is_counted, 0).sum()
             self.totals.add_row_metric(name, torch.stack([total, is_counted.float().sum()]))
-        return self.objective.row_losses(logprobs, extras, rows)
+        num_rows = len(self.loss_token_counts) // self.objective.samples_per_row
+        return self._checked(self.objective.row_losses(logprobs, extras, rows), "row", num_rows, logprobs)
+
+    def _checked(self, losses: object, unit: str, count: int, logprobs: Tensor) -> Tensor:
+        """A user's objective that returned a mean would be summed and divided again, with no sign of it."""
+        method = f"{type(self.objective).__name__}.{unit}_losses"
+        if not isinstance(losses, Tensor) or losses.numel() != count:
+            found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+            raise UserError(
+                f"{method} must return a tensor with one loss for each of the {count:,} {unit}s, and returned {found}. "
+                "Take no mean or sum: atoll averages over the whole batch."
+            )
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError(f"{method} returned losses with no gradient. Compute them from logprobs, with torch.")
+        return losses
 
     def _add_to_totals(self, logprobs: Tensor, extras: Extras) -> None:
         self.totals.num_tokens += len(logprobs)

@@ -1,6 +1,7 @@
 """The functions that a Python caller has called after each step and each evaluation. They run in its own process."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
@@ -16,6 +17,8 @@ CallbackReply: TypeAlias = Literal["continue", "finish", "abort"]
 class Callbacks:
     def __init__(self, on_step: Callback | None = None, on_eval: Callback | None = None) -> None:
         for name, function in {"on_step": on_step, "on_eval": on_eval}.items():
+            if inspect.iscoroutinefunction(function):
+                raise UserError(f"{name} cannot be async, since training waits for it. Define it with a plain def.")
             try:
                 if function is not None:
                     check_parameters(function, name, "metrics")
