@@ -18,7 +18,7 @@ from atoll.net.collectives.link import Pending
 from atoll.parallel.pipeline.runner import PipelineRunner
 from atoll.sync.exchange import Exchange
 from atoll.training import job
-from atoll.training.elastic import state_sender
+from atoll.training.elastic import best_checkpoint, state_sender
 from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.executors import loss_scaling
 from atoll.training.job import prepare
@@ -196,6 +196,11 @@ def _touch_first(path, real, *arguments):
 def note_follower(path):
     """Make `path` when a follower has timed its link, and waits for the next snapshot."""
     return partial(_wrap, state_sender._Transfer, "run", _touch_first, path)
+
+
+def small_checkpoint_chunks():
+    """So that a tiny model's best checkpoint is sent in many."""
+    best_checkpoint._CHUNK_BYTES = 30_001
 
 
 def _crash(_learner):

@@ -1,13 +1,14 @@
 """`--metric` and `--patience`, against greedy decoding by stock transformers and against sacrebleu."""
 
 import json
+import shutil
 import signal
 
 import pytest
 import sacrebleu
 import torch
-from faults import signal_at
-from processes import lines
+from faults import hold_at, signal_at, slow_steps, small_checkpoint_chunks
+from processes import events, free_address, lines, until
 from results import wait
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -30,17 +31,17 @@ def write_rows(path, rows):
 
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
-    """Each of eight prompts has two responses, which lie apart in the file."""
+    """Each of 18 prompts has two responses, which lie apart in the file."""
     folder = tmp_path_factory.mktemp("scored")
     rows = [
         {"prompt": f"Say {number}", "completion": response + "c" * (number % 3), "factor": number + 1}
         for response in ("abab", "aabb")
-        for number in range(8)
+        for number in range(18)
     ]
     (folder / "score.py").write_text(SCORE)
     return {
         "data": write_rows(folder / "rows.jsonl", rows),
-        "holdout": 6,
+        "holdout": 20,
         "metric": f"chrf,exact,{folder}/score.py:score",
         "metric_tokens": MAX_TOKENS,
         "steps": 12,
@@ -87,10 +88,10 @@ def test_the_summary_scores_the_exported_model_as_sacrebleu_does(alone):
         texts = [each.completion for each in stored]
         numbers = [int(each.prompt.split()[1]) for each in stored]
         references = [[response + "c" * (number % 3) for number in numbers] for response in ("abab", "aabb")]
-        assert len(stored) == result.num_prompts == 3
+        assert len(stored) == result.num_prompts == 10
         assert values["chrf"] == pytest.approx(sacrebleu.corpus_chrf(texts, references).score)
-        assert values["exact"] == sum(text in pair for text, *pair in zip(texts, *references, strict=True)) / 3
-        assert values["score"] == sum(text.count("a") * (n + 1) for text, n in zip(texts, numbers, strict=True)) / 3
+        assert values["exact"] == sum(text in pair for text, *pair in zip(texts, *references, strict=True)) / 10
+        assert values["score"] == sum(text.count("a") * (n + 1) for text, n in zip(texts, numbers, strict=True)) / 10
     low, high = result.metric_intervals["chrf"]
     assert 0 < low <= result.metrics["chrf"] - result.first_metrics["chrf"] <= high
     summary = read_summary(run)
@@ -248,6 +249,11 @@ def test_the_first_metric_decides_and_an_equal_value_is_no_gain(scored, recipe, 
     assert_holds_step(tmp_path / "run/model", tmp_path / "run", 2)
 
 
+def test_a_metric_that_never_changes_is_pointed_out(scored, train):
+    summary = read_summary(train(**scored | {"metric": {"flat": lambda completion, row: 0}, "patience": 1}))
+    assert summary.step == 1 and any("flat never changed" in note for note in summary.notes)
+
+
 def test_patience_counts_on_after_a_kill(overfitting, start, train, tmp_path):
     best, last = best_and_last(train("whole", **overfitting))
     start(prepare=[signal_at(last - 1, signal.SIGKILL)], **overfitting).wait(-signal.SIGKILL)
@@ -264,6 +270,25 @@ def test_all_islands_stop_together(sync, overfitting, fleet, tmp_path):
     for run in tmp_path / "island0", tmp_path / "island1":
         assert (read_summary(run).step, read_summary(run).last_step) == (best, last)
         assert_holds_step(run / "model", run, best)
+
+
+def test_a_machine_that_joins_after_the_best_step_exports_it_too(overfitting, start, capsys, tmp_path):
+    run, late = tmp_path / "run", tmp_path / "late"
+    address = free_address()
+    cues = [hold_at(25, tmp_path / "go"), slow_steps(0.03), small_checkpoint_chunks]
+    first = start(listen=address, prepare=cues, sync="exact", **overfitting | {"patience": 100})
+    until(lambda: len(lines(run)) > 22 or not first.process.is_alive())
+    joiner = start("late", [small_checkpoint_chunks], join=address)
+    until(lambda: events(late, "following") or not joiner.process.is_alive())
+    (tmp_path / "go").touch()
+    wait([first, joiner])
+    best, _ = best_and_last(run)
+    assert best < 22 and read_summary(late).step == best
+    assert_holds_step(late / "model", run, best)
+
+    shutil.rmtree(late / f"checkpoints/step-{best:08d}")
+    atoll.export(late, out=tmp_path / "exported")
+    assert f"Step {best} evaluated best, but its checkpoint is not here" in capsys.readouterr().err
 
 
 def test_the_others_stop_at_the_same_step_when_the_first_machine_dies(overfitting, fleet, train, tmp_path):

@@ -33,7 +33,7 @@ def _in_words(result: dict[str, Any]) -> str:
     lines += results_in_words(result, "loss")
     lines += metrics_in_words(result)
     if result["model_step"] != result["steps"]:
-        lines.append("The model is that of step {model_step:,}, which evaluated best.")
+        lines.append("The model is that of step {model_step:,}, the best checkpoint in {out}.")
     lines += [note.replace("{", "{{").replace("}", "}}") for note in result["notes"]]
     lines += best_checkpoint(result, "eval_loss", "Held-out loss")
     if result["runs"]:

@@ -27,6 +27,9 @@ def checkpoint_to_export(config: TrainConfig, folder: RunDirectory, warn: Callab
         stores = [FolderStore(each.checkpoints, 1, warn) for each in folders]
         paths = {step: store.path(step) for store in stores for step in store.steps()}
         scores = read_scores(folder.metrics)
+        best_step = best_of(scores, scores)
+        if best_step is not None and best_step not in paths:
+            warn(f"Step {best_step:,} evaluated best, but its checkpoint is not here. Taking the next best.")
         while (step := best_of(paths, scores)) is not None:
             try:
                 return read(paths.pop(step))

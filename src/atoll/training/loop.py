@@ -15,6 +15,7 @@ from atoll.sync.presets import SyncSettings
 from atoll.sync.reports import FleetRequest
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.early_stopping import is_out_of_patience
+from atoll.training.elastic.best_checkpoint import share_best_checkpoint
 from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.reconcile import Reconciled
 from atoll.training.elastic.state_sender import StateSender
@@ -177,8 +178,13 @@ class TrainingLoop:
         self._logger.display.close()
         self._logger.event("finished", f"Finished step {self.step}.", **asdict(state.totals))
         self._evaluate()
+        share_best_checkpoint(state, self._checkpoints, self._link, self._heartbeat)
         state.finished_at = self._job.steps
         state.reach(self.step)
+
+    def _heartbeat(self) -> None:
+        self._fleet.pulse(True)  # Reading a checkpoint may take far longer than a step.
+        self._stop.check_overdue()
 
     def _metrics(self, grad_norm: float) -> dict[str, Any]:
         job = self._job

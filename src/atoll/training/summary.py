@@ -73,4 +73,9 @@ def _notes_on_best(step: int, scores: Mapping[int, float], before: LogLine, afte
     is_comparable = before.get("metric_set") == after.get("metric_set")
     if is_comparable and first_score is not None and first_score < scores.get(step, -math.inf):
         notes.append("The starting model evaluated better than every checkpoint. Try a lower --lr.")
+    if is_comparable and after.get("eval_metrics") and {first_score} == set(scores.values()):
+        notes.append(
+            f"{next(iter(after['eval_metrics']))} never changed, so the earliest checkpoint counts as the best. "
+            "Raise --patience, or put a finer metric first, such as chrf."
+        )
     return notes

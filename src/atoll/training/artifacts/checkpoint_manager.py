@@ -99,7 +99,7 @@ class CheckpointManager:
         return best_of(scores, scores) == step
 
     def lacks_best(self, step: int) -> bool:
-        """Whether this step is the best, and a fault has come between its evaluation and its checkpoint."""
+        """Whether this step is the best, and this island has no checkpoint of it, as after a fault."""
         if not self.is_best(step):
             return False
         self.wait()
