@@ -166,9 +166,30 @@ def test_columns_name_a_pair_or_a_label(tmp_path):
 )
 def test_labels_as_people_spell_them(tmp_path, good, bad):
     records = [{"prompt": "q", "completion": "a", "label": label} for label in (good, good, "", bad)]
-    corpus = read(tmp_path / "a.csv", records)
+    corpus = read(tmp_path / "a.csv", records, "labeled")
     assert corpus.labels.tolist() == [True, True, False]
     assert "label is empty: 1" in " ".join(corpus.stats.notes)
+    assert (find_kind(str(tmp_path / "a.csv"), {}, "train") == "labeled") == (bad in ("False", "FALSCH"))
+
+
+def test_class_labels_do_not_choose_kto(tmp_path):
+    """KTO would teach the model never to name the second class."""
+    records = [{"prompt": "q", "completion": word, "label": label} for word, label in (("positive", 1), ("sad", 0))]
+    with pytest.raises(UserError, match=r"line 2: .*name a class.*--objective kto"):
+        read(tmp_path / "a.jsonl", records)
+    corpus = read(tmp_path / "b.jsonl", [{"prompt": "q", "completion": word, "label": word} for word in ("up", "down")])
+    assert answers_of(corpus) == ["up", "down"]
+    assert "would take their label for undesirable: 1" in " ".join(corpus.stats.notes)
+
+
+def test_labels_choose_kto_only_with_an_undesirable_response(tmp_path):
+    good, bad = (
+        write(tmp_path / f"{label}.jsonl", [{"prompt": "q", "completion": "a", "label": label}] * 2)
+        for label in (True, False)
+    )
+    pairs = write(tmp_path / "pairs.jsonl", [PAIR])
+    kinds = [find_kind(sources, {}, "train") for sources in ([good], [good, bad], [good, pairs])]
+    assert kinds == ["samples", "labeled", "labeled"]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +215,7 @@ def test_columns_that_only_look_like_preferences_stay_supervised(tmp_path, recor
         ("labeled", [{"messages": [user("q"), assistant("a")]}], "with a `label`.*--columns label=YOURS"),
         (None, [{"prompt": "q", "chosen": "a"}, PAIR], "line 1: .*needs preference pairs"),
         (None, [PAIR, {"prompt": "q", "completion": "a"}], "line 2: .*needs preference pairs"),
-        (None, [{"prompt": "q", "completion": "a", "label": word} for word in (True, "maybe")], "line 2: .*'maybe'"),
+        (None, [{"prompt": "q", "completion": "a", "label": word} for word in (False, "maybe")], "line 2: .*'maybe'"),
         (None, [{"chosen": "Yes", "rejected": "No"}], "do not begin with the same prompt"),
         (None, [{"task": "Say it", "chosen": "I do", "rejected": "I don't"}], "--columns prompt=task"),
         (None, [{"chosen": [user("a"), assistant("b")], "rejected": [user("c"), assistant("d")]}], "same user's turn"),

@@ -13,17 +13,14 @@ LEAVE_OUT = "-"
 _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 _PARTS_OF_A_PROMPT = ("choices", "options", "documents", "contexts")
 _REQUESTS = ("instruction", "question")
-_BAD_LABELS = (
-    *("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected"),
-    *("thumbs down", "thumbs_down", "\N{THUMBS DOWN SIGN}"),
-    *("falsch", "faux", "falso", "onwaar"),  # As Excel writes false to CSV in other languages.
+_TRUE = (
+    *("true", "thumbs up", "thumbs_up", "\N{THUMBS UP SIGN}"),
+    *("wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"),  # As Excel writes CSV in other languages.
 )
-_GOOD_LABELS = (
-    *("true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "y", "t", "up"),
-    *("thumbs up", "thumbs_up", "\N{THUMBS UP SIGN}"),
-    *("wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"),
-)
-_KTO_LABELS = dict.fromkeys(_GOOD_LABELS, True) | dict.fromkeys((*_BAD_LABELS, "false", "n", "f", "down"), False)
+_FALSE = ("false", "thumbs down", "thumbs_down", "\N{THUMBS DOWN SIGN}", "falsch", "faux", "falso", "onwaar")
+_BAD_LABELS = (*_FALSE, "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected")
+_GOOD_LABELS = (*_TRUE, "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "y", "t", "up")
+_KTO_LABELS = dict.fromkeys(_GOOD_LABELS, True) | dict.fromkeys((*_BAD_LABELS, "n", "f", "down"), False)
 _SHORTEST_COPY = 20
 """A shorter text may occur in a prompt by chance."""
 
@@ -35,6 +32,11 @@ def leave_out_flag(column: str) -> str:
 def kto_label(value: Any) -> bool | None:
     """Whether a label calls its response desirable. None if it says neither that nor the opposite."""
     return _KTO_LABELS.get(str(value).strip().lower())
+
+
+def is_true_or_false(value: Any) -> bool:
+    """Other labels, such as 0 or `no`, name classes as often as they judge a response."""
+    return str(value).strip().lower() in (*_TRUE, *_FALSE)
 
 
 def is_good_label(value: Any, column: str, is_chosen_by_user: bool) -> bool:

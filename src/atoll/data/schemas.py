@@ -15,6 +15,7 @@ from atoll.data.extra_columns import (
     LEAVE_OUT,
     as_context,
     is_good_label,
+    is_true_or_false,
     is_weighted,
     kto_label,
     leave_out_flag,
@@ -122,12 +123,11 @@ class ColumnMapping:
         value = fields[column]
         if is_blank(value):
             return None
-        if "label" in self.renames or plain_name(column) == "kto_tag" or plain_name(str(value)) in ("true", "false"):
-            return "labeled"
-        # Words such as 1 and 0 may name classes, unless the columns are those of TRL's KTO data.
-        if kto_label(value) is None or schema != ("prompt", "completion"):
-            return "samples"
-        return None if kto_label(value) else "labeled"
+        judges_response = "label" in self.renames or plain_name(column) == "kto_tag" or is_true_or_false(value)
+        return "labeled" if judges_response else "samples"
+
+    def is_undesirable(self, fields: dict[str, Any]) -> bool:
+        return any(kto_label(fields[column]) is False for column in self._match_columns(fields).get("label", ()))
 
     def read_as(self, kind: "CorpusKind", fields: dict[str, Any], notes: ReadNotes) -> tuple[str, list[Example]]:
         """The name of the record's schema, and the rows that it gives a corpus of this kind."""
@@ -165,6 +165,8 @@ class ColumnMapping:
         if label and not is_good_label(label[0], row.columns["label"], "label" in self.renames):
             notes.count("Rows whose label marks a bad response")
             chat = chat._replace(messages=as_context(chat.messages))
+        elif label and kto_label(label[0]) is False:
+            notes.count("Rows that are trained on, though --objective kto would take their label for undesirable")
         return _format_name(schema), _weighted(chat, row)
 
     def _read_chat(self, schema: tuple[str, ...], row: _SelectedColumns, notes: ReadNotes) -> Chat:

@@ -58,6 +58,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         objective = Distill.of(config, targets)
         teacher_memory = targets.spec.sizes
     notes = list(corpus.stats.notes)
+    if corpus.kind != "samples":  # The columns may have chosen the objective.
+        notes.append(f"The objective is {config.objective}. --objective sft gives the loss of the good responses.")
     if not source.weight_files(inputs.folder):
         notes.append("The model has no weights, so these are random ones.")
     reference = inputs
