@@ -9,7 +9,7 @@ import pytest
 import torch
 from gguf_models import writable_model
 from hub_mock import READ_TOKEN, WRITE_TOKEN, HubMock, Repo, use_hub_mock
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, hf_hub_download
 from markdown_it import MarkdownIt
 from transformers import AutoModelForCausalLM
 
@@ -166,6 +166,11 @@ def test_the_license_outlasts_the_base_model(model, data, tmp_path):
     atoll.export(tmp_path / "run", out=tmp_path / "out", **QUICK)
     assert ModelCard.load(tmp_path / "out/README.md").data.license_name == "maker-terms"
     assert (tmp_path / "out/LICENSE").read_text() == "Mine." and not (tmp_path / "out/NOTICE").exists()
+
+
+def test_the_license_is_fetched_though_another_program_has_cached_the_card(hub):
+    hf_hub_download(BASE, "README.md")
+    assert Origin.of(BASE).license_files == {"LICENSE": b"The terms."}
 
 
 def test_rl_uploads_its_model_and_names_its_reward_without_the_file(hub, model, tmp_path, tmp_path_factory):

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from transformers.dynamic_module_utils import get_relative_imports
 
-from atoll.core.owned_files import CARD, LICENSE_FILES
+from atoll.core.owned_files import CARD, DOCUMENTS
 from atoll.models.loading.hub import HubModel
 from atoll.models.loading.portable import COMPANION_FILES
 
@@ -46,20 +47,19 @@ def fetch(model: HubModel, patterns: list[str]) -> Path:
 
 
 def fetch_documents(model: HubModel) -> Path | None:
-    """The cached folder with the card and the license files. None without a card, or if the hub is out of reach."""
+    """The cached folder with the card and the license files. None if there is no card, or it cannot be had."""
     repo = HubModel(model.repo, model.revision)
-    with suppress(Exception):  # The hub's client raises its own errors, the HTTP library's and the system's.
-        cached = huggingface_hub.try_to_load_from_cache(repo.name, CARD, revision=repo.revision)
-        if isinstance(cached, str):
-            return Path(cached).parent
-        # This asks once, where a download would try again and again on a machine without a network.
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo.name, CARD, revision=repo.revision))
-        for name in LICENSE_FILES:
-            _fetch_if_present(repo, name)
-        # Last, so that a card in the cache shows that the rest is there too.
-        card = _fetch_if_present(repo, CARD)
-        return card.parent if card else None
-    return None
+    look_up = partial(huggingface_hub.try_to_load_from_cache, repo.name, revision=repo.revision)
+    # Another program may have fetched the card alone. The cache also knows the files that the hub said it lacks.
+    unknown = [name for name in DOCUMENTS if look_up(name) is None]
+    if unknown:
+        with suppress(Exception):  # The hub's client raises its own errors, the HTTP library's and the system's.
+            # This asks once, where a download would try again and again on a machine without a network.
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo.name, CARD, revision=repo.revision))
+            for name in unknown:
+                _fetch_if_present(repo, name)
+    card = look_up(CARD)
+    return Path(card).parent if isinstance(card, str) else None
 
 
 def _refuses_listing(model: HubModel) -> bool:
