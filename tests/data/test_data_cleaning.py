@@ -145,6 +145,19 @@ def test_overlap_is_found_across_shapes_and_removed_on_request(data):
     assert removed(dropped) == {"overlap": 3, "exact": 1} and not dropped["warnings"] and load("b.jsonl") == rows[2:4]
 
 
+def test_overlap_is_found_in_rows_that_were_saved_as_one_text(data):
+    save("a.jsonl", [{"text": f"Question: {QUESTIONS[index]}\nAnswer: {ANSWERS[index]}"} for index in range(3)])
+    save("held.jsonl", [pair(1), pair(5)])
+    assert removed(data("--data a.jsonl --eval-data held.jsonl --drop-overlap")) == {"overlap": 1}
+
+
+def test_the_printed_options_read_a_test_file_that_is_trained_on(data):
+    save("a.jsonl", [pair(0)])
+    save("test.jsonl", [pair(1)])
+    sources = data("--data a.jsonl test.jsonl::train --out clean/{name}.jsonl")["cleaning"]["train_options"]["data"]
+    assert data(f"--data {' '.join(sources)} --dedup exact")["cleaning"]["rows_kept"] == 2
+
+
 def test_a_mix_keeps_its_columns_and_weights(data):
     save("x/a.jsonl", [pair(0), pair(1)])
     save("y/a.jsonl", [pair(0)])

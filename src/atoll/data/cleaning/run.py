@@ -76,6 +76,8 @@ def _clean(config: DataConfig, scratch: Path, cleaned: Cleaned) -> None:
         if config.output_file:
             write_outputs(rows, kept, outputs)
             cleaned.warnings += _inside_input_warnings(sources, outputs)
+            if config.push_to_hub:
+                cleaned.warnings.append("--push-to-hub is for trained models, so the cleaned rows were not uploaded.")
         elif is_written:
             for output in outputs:
                 write_rows(rows, kept[output.path], output)
@@ -170,9 +172,13 @@ def _inside_input_warnings(sources: Sequence[str], outputs: Sequence[Output]) ->
 def _options_to_read(config: DataConfig, outputs: Sequence[Output]) -> dict[str, Any]:
     sources = []
     for output in outputs:
-        mapping = ",".join(f"{ours}={theirs}" for ours, theirs in output.columns.items())
-        is_own = output.columns != config.column_names()
-        sources.append(f"{output.path}::{mapping}" if is_own else str(output.path))
+        source = str(output.path)
+        _, split = local_path(listed(config.data)[output.sources[0]])
+        if split == "train" and len(outputs) > 1:
+            source += "::train"  # The file has its source's name, which may be that of a test set.
+        if output.columns != config.column_names():
+            source += "::" + ",".join(f"{ours}={theirs}" for ours, theirs in output.columns.items())
+        sources.append(source)
     options: dict[str, Any] = {"data": sources}
     if config.columns:
         options["columns"] = config.columns

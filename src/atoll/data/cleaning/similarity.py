@@ -121,6 +121,8 @@ def are_similar(first: ComparedText, second: ComparedText, template: TemplateTex
     second_ngrams = template.ngrams(second.whole)
     if _similarity(first_ngrams, second_ngrams) < threshold:
         return False
+    if bool(first.prompt) != bool(second.prompt):
+        return True  # A document has no parts, and may be a conversation that was saved as one text.
     by_paragraph = len(first.prompt) == len(second.prompt)
     pairs = zip(_parts(first, first_ngrams, by_paragraph), _parts(second, second_ngrams, by_paragraph), strict=True)
     for (first_text, first_part), (second_text, second_part) in pairs:
