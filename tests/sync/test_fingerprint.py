@@ -2,6 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.kernels.reference.adamw8bit import AdamW8bitStep, update
 from atoll.sync.fingerprint import fingerprint, fingerprints_match, majority
 
 
@@ -19,12 +20,32 @@ def test_rounding_is_forgiven_and_one_wrong_value_is_not(size, data):
     assert not fingerprints_match(fingerprint([weights]), fingerprint([rounded]))
 
 
-def test_quantized_optimizer_state_widens_the_tolerance():
+def after_8_bit_steps(gradient_scale=1.0, wrong_step=None):
+    """At a learning rate so low that no wrong step shows in the weights."""
+    generator = torch.Generator().manual_seed(0)
     weights = values(50_000)
     codes = torch.zeros(len(weights), dtype=torch.int16)
+    for count in range(30):
+        gradients = torch.randn(len(weights), generator=generator)
+        step = AdamW8bitStep.of(1e-6, gradient_scale, (0.9, 0.95), 1e-8, torch.tensor(float(count)))
+        update(weights, gradients.flip(0) if count == wrong_step else gradients, codes, step)
+    return weights, codes
+
+
+def test_8_bit_state_may_round_differently_but_must_have_had_the_same_gradients():
+    expected = after_8_bit_steps()
+    rounded = after_8_bit_steps(gradient_scale=1 + 1e-6)
+    assert not torch.equal(expected[1], rounded[1])
+    assert fingerprints_match(fingerprint(expected), fingerprint(rounded))
+    assert not fingerprints_match(fingerprint(expected), fingerprint(after_8_bit_steps(wrong_step=10)))
+
+
+def test_quantized_optimizer_state_widens_the_weights_tolerance():
+    weights = values(50_000)
+    codes = torch.ones(len(weights), dtype=torch.int16)
     rounded, wrong = (weights + size * values(50_001)[1:] for size in (3e-4, 1e-2))
     assert not fingerprints_match(fingerprint([weights]), fingerprint([rounded]))
-    assert fingerprints_match(fingerprint([weights, codes]), fingerprint([rounded, codes + 1]))
+    assert fingerprints_match(fingerprint([weights, codes]), fingerprint([rounded, codes]))
     assert not fingerprints_match(fingerprint([weights, codes]), fingerprint([wrong, codes]))
 
 

@@ -17,7 +17,10 @@ _TOLERANCE = 1e-4
 """Relative to a tensor's norm."""
 _QUANTIZED_TOLERANCE = 2e-3
 """Quantized optimizer state turns a difference in the last bit into one of a whole level, for a few of the weights."""
+_CODES_TOLERANCE = 0.05
+"""For that state itself. Rounding moves its codes by under 1%, and one wrong gradient by 25% even ten steps later."""
 _ROW_LENGTH = 4096
+_ROWS_CONVERTED_AT_ONCE = 256
 _NUM_SUMS = 8
 _VALUES_PER_TENSOR = 2 + _NUM_SUMS
 
@@ -31,7 +34,9 @@ def _signs(count: int, device: torch.device) -> Tensor:
 def _fingerprint_flat(flat: Tensor) -> Tensor:
     signs = _signs(_ROW_LENGTH, flat.device)
     split = len(flat) - len(flat) % _ROW_LENGTH
-    sums = [chunk @ signs for (chunk,) in mapped.chunks(flat[:split].view(-1, _ROW_LENGTH))]
+    matrix = flat[:split].view(-1, _ROW_LENGTH)
+    pieces = [matrix] if flat.is_floating_point() else matrix.split(_ROWS_CONVERTED_AT_ONCE)
+    sums = [chunk.float() @ signs for piece in pieces for (chunk,) in mapped.chunks(piece)]
     sums += [rest * signs[: len(rest)] for (rest,) in mapped.chunks(flat[split:])]
     rows = torch.cat(sums).cpu().double()
     rows = torch.nn.functional.pad(rows, (0, -len(rows) % _NUM_SUMS))
@@ -39,14 +44,15 @@ def _fingerprint_flat(flat: Tensor) -> Tensor:
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> list[float]:
-    """For each fp32 tensor, an estimate of its norm, a few sums and their tolerance. One pass over the memory.
+    """For each tensor, an estimate of its norm, a few sums and their tolerance. One pass over the memory.
 
-    Integer tensors are quantized optimizer state. They are left out, since the weights show any harm in them.
+    Integer tensors are quantized optimizer state, and the others are fp32.
     """
-    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-    tolerance = _TOLERANCE if len(floats) == len(tensors) else _QUANTIZED_TOLERANCE
+    is_quantized = not all(tensor.is_floating_point() for tensor in tensors)
+    float_tolerance = _QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE
     values = []
-    for tensor in floats:
+    for tensor in tensors:
+        tolerance = float_tolerance if tensor.is_floating_point() else _CODES_TOLERANCE
         norm, *sums = _fingerprint_flat(tensor.reshape(-1)).nan_to_num(0, 0, 0).tolist()
         values += [norm, *sums, tolerance * norm]
     return values
