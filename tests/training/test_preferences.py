@@ -279,6 +279,18 @@ def test_eval_compares_a_run_with_its_starting_model(objective, options_of, form
         assert_gives(log[0], model=run, reference=run)
 
 
+def test_a_continued_adapter_is_part_of_the_starting_model(files, recipe, command, tmp_path):
+    options = recipe | {"data": files["pairs"], "steps": 2, "lr": 0.02, "sample": "Hello"}
+    tuned = atoll.train(**options, objective="sft", lora=4, out=tmp_path / "sft")
+    run = tmp_path / "dpo"
+    result = atoll.train(**options | {"model": tmp_path / "sft/adapter"}, eval_data=files["pairs"], out=run)
+    assert result.first_eval_loss == pytest.approx(math.log(2))
+    assert result.first_sample == tuned.sample != tuned.first_sample
+    for memory in ({}, {"memory": "100GB"}):
+        found = json.loads(command("eval", model=run, data=files["pairs"], dtype="float32", json=True, **memory))
+        assert found["chosen_reward"] == pytest.approx(column(run, "eval_chosen_reward")[-1], abs=1e-4)
+
+
 def test_settings_that_would_be_ignored_are_refused(files, recipe, command, tmp_path):
     def refusal(verb="train", **options):
         return command(verb, code=2, model=recipe["model"], **{"data": files["pairs"]} | options)

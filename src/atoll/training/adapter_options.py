@@ -43,9 +43,9 @@ def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:
 
 
 def unmerged_adapter(folder: Path) -> AddLora | None:
-    """For inference: the transform that adds the adapter which `starting_folder` keeps beside quantized weights."""
+    """For inference: the transform that adds the adapter which `starting_folder` keeps beside the base weights."""
     start = read_starting_point(folder)
-    return AddLora.continuing(start) if start.adapter is not None and source.is_quantized(folder) else None
+    return AddLora.continuing(start) if start.adapter is not None else None
 
 
 def with_adapter_options(config: TrainConfig, folder: Path) -> TrainConfig:
