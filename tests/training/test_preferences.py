@@ -286,9 +286,9 @@ def test_a_continued_adapter_is_part_of_the_starting_model(files, recipe, comman
     result = atoll.train(**options | {"model": tmp_path / "sft/adapter"}, eval_data=files["pairs"], out=run)
     assert result.first_eval_loss == pytest.approx(math.log(2))
     assert result.first_sample == tuned.sample != tuned.first_sample
-    for memory in ({}, {"memory": "100GB"}):
-        found = json.loads(command("eval", model=run, data=files["pairs"], dtype="float32", json=True, **memory))
-        assert found["chosen_reward"] == pytest.approx(column(run, "eval_chosen_reward")[-1], abs=1e-4)
+    for more, tolerance in (({}, 1e-4), ({"memory": "100GB"}, 1e-4), ({"quantize": "int8"}, 0.1)):
+        found = json.loads(command("eval", model=run, data=files["pairs"], dtype="float32", json=True, **more))
+        assert found["chosen_reward"] == pytest.approx(column(run, "eval_chosen_reward")[-1], abs=tolerance), more
 
 
 def test_settings_that_would_be_ignored_are_refused(files, recipe, command, tmp_path):

@@ -29,6 +29,7 @@ from atoll.kernels.base import Backend
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.select import select_backend
 from atoll.models.adapters import virtual_tokens
+from atoll.models.adapters.starting_point import ADAPTER_WEIGHTS
 from atoll.models.loading import source
 from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.chat_template import read_chat_template
@@ -197,10 +198,11 @@ def _require_memory(needed_bytes: int, memory_bytes: int | None, device: torch.d
 
 
 def _small_files(folder: Path) -> list[str]:
-    """The paths within `folder` of the config, the tokenizer and the model's own code."""
+    """The paths within `folder` of the config, the tokenizer, any adapter and the model's own code."""
     paths = [*folder.glob("additional_chat_templates/*.jinja")]
+    adapter_files = (virtual_tokens.FILE, ADAPTER_WEIGHTS)
     for path in set(folder.iterdir()).difference(source.weight_files(folder)):
-        is_weights = path.name.endswith((".safetensors", ".index.json")) and path.name != virtual_tokens.FILE
+        is_weights = path.name.endswith((".safetensors", ".index.json")) and path.name not in adapter_files
         if path.is_file() and not is_weights and (source.SAFE_FILE.fullmatch(path.name) or path.suffix == ".py"):
             paths.append(path)
     return sorted(path.relative_to(folder).as_posix() for path in paths)
