@@ -12,6 +12,7 @@ from atoll.kernels.base import LogitSettings, PackedSequences
 from atoll.kernels.cuda import checks
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import KernelChecks, empty_output
+from atoll.kernels.reference.adamw8bit import AdamW8bitStep
 from atoll.kernels.reference.tiled_attention import TiledAttention
 from atoll.kernels.select import select_backend
 from atoll.models.experts import ExpertLayer, find_experts
@@ -140,6 +141,28 @@ def test_cross_entropy_whole_and_in_slices(make_backend, device, dtype, width, s
     parts = [gradient_of(lambda f, s=s, p=p: p.gradient(logsumexp, targets, s, f)) for s, p, _ in slices]
     assert_close([logprobs[:, 0]], [logprobs64], torch.float32)
     assert_close([torch.cat(parts, 1)], [expected], dtype)
+
+
+def test_adamw8bit(make_backend, device):
+    """On a span that is not aligned, with gradients of many sizes, of which some are always zero."""
+    backend = make_backend(torch.float32)
+    size = 2051
+    scales = 10 ** (1 - 9 * torch.rand(size))
+    scales[::7] = 0
+    weights = torch.zeros(size + 1, device=device)[1:]
+    codes = torch.zeros(size + 1, dtype=torch.int16, device=device)[1:]
+    (expected,) = exact(weights)
+    optimizer = torch.optim.AdamW([expected], 0.1, (0.9, 0.95), 1e-8, weight_decay=0)
+    for count in range(10):
+        gradients = scales * torch.randn(size)
+        step = AdamW8bitStep.of(0.1, 0.5, (0.9, 0.95), 1e-8, weights.new_full((), count))
+        backend.adamw8bit_update(weights, (2 * gradients).to(device), codes, step)
+        expected.grad = gradients.double()
+        optimizer.step()
+
+    found = weights.cpu()
+    assert (found - expected).norm() < 0.04 * expected.norm()
+    assert not found[::7].any()
 
 
 def test_the_loss_scale_saves_small_probabilities_in_float16(make_backend, device):
