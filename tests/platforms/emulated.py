@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import subprocess
+from functools import cached_property
 
 import torch
 
@@ -22,7 +23,10 @@ class EmulatedLibrary:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         (self._base,) = _WORD.unpack(self._read(_WORD.size))
         self._storages = {}
-        self.panel_outputs = self._call("panel_outputs")
+
+    @cached_property
+    def panel_outputs(self):
+        return self._call("panel_outputs")
 
     def watch(self, monkeypatch):
         data_ptr = torch.Tensor.data_ptr

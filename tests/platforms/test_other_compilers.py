@@ -15,6 +15,7 @@ from typing import NamedTuple
 import block_checks
 import pytest
 import torch
+from causal_attention import check_causal_attention
 from families import save_model
 from kv_pages import assert_quantized, poison, read_back
 from platforms.emulated import EmulatedLibrary
@@ -68,6 +69,11 @@ def call_server(tmp_path_factory):
     return program
 
 
+def emulate(build, path, request):
+    emulator = ["qemu-aarch64", "-cpu", build.emulated_cpu, "-L", "/usr/aarch64-linux-gnu"]
+    return EmulatedLibrary([*emulator, request.getfixturevalue("call_server"), path])
+
+
 @pytest.fixture(scope="module", params=BUILDS)
 def native(request):
     build = BUILDS[request.param]
@@ -75,8 +81,7 @@ def native(request):
     if not build.emulated_cpu:
         yield library.NativeLibrary(path)
         return
-    emulator = ["qemu-aarch64", "-cpu", build.emulated_cpu, "-L", "/usr/aarch64-linux-gnu"]
-    emulated = EmulatedLibrary([*emulator, request.getfixturevalue("call_server"), path])
+    emulated = emulate(build, path, request)
     yield emulated
     emulated.close()
 
@@ -180,6 +185,19 @@ def test_whole_blocks_generate_what_the_stock_model_does_in_float64(backend, nat
     in_float64 = copy.deepcopy(stock_model(model)).double()
     for prompt, output in zip(prompts, result["outputs"], strict=True):
         assert_greedy(in_float64, prompt, output["token_ids"])
+
+
+@pytest.mark.parametrize("name", ["clang", "arm-gcc-sdot", "arm-clang-sdot"])
+def test_trainings_attention(name, request, monkeypatch):
+    build = BUILDS[name]
+    path = library.build(build.command(), "causal_attention.c")
+    if build.emulated_cpu:
+        native = emulate(build, path, request)
+        request.addfinalizer(native.close)
+        native.watch(monkeypatch)
+    else:
+        native = library.Library(path)
+    check_causal_attention(native, [1, 70, 13], 2, 64)
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDS if name.startswith("arm")])

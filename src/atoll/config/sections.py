@@ -164,9 +164,10 @@ class CompileOptions(ComputeOptions):
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions(ComputeOptions):
     kernels: Literal["auto", "native", "torch"] = "auto"
-    """Kernels of the inference engine, and of quantized weights and adamw8bit in training. auto uses atoll's own where
-    it can: C kernels on a CPU with a C compiler, or Triton kernels and CUDA graphs on an NVIDIA GPU of sm_80 (A100, RTX
-    30) or later. The C kernels multiply quantized weights in int8, and torch dequantizes them, which is exact."""
+    """Kernels of the inference engine, and of quantized weights, adamw8bit and a CPU's attention in training. auto uses
+    atoll's own where it can: C kernels on a CPU with a C compiler, or Triton kernels and CUDA graphs on an NVIDIA GPU
+    of sm_80 (A100, RTX 30) or later. The C kernels multiply quantized weights in int8, and torch dequantizes them,
+    which is exact."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from atoll.core.device import device_kind, device_module
 from atoll.core.errors import UserError
 from atoll.kernels.base import Backend
 from atoll.kernels.cpu import library
-from atoll.kernels.cpu.backend import CpuBackend, Int8CpuBackend, NativeCpuBackend
+from atoll.kernels.cpu.backend import CpuBackend, CpuTrainingBackend, NativeCpuBackend
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import AMPERE, KernelChecks
 from atoll.kernels.mps.backend import MpsBackend
@@ -35,29 +35,32 @@ def select_backend(
 def select_training_backend(
     device: torch.device, dtype: torch.dtype, kernels: str = "auto", say: Callable[[str], None] | None = None
 ) -> Backend:
-    """For `train` and `eval`, where `kernels` decides only how a CPU runs quantized weights and 8-bit AdamW.
+    """For `train` and `eval`. `kernels` decides only how a CPU runs quantized weights, 8-bit AdamW and attention.
 
     With torch the weights are dequantized, which is exact. With auto or native the matmuls are in int8.
     """
     if device.type != "cpu" or kernels == "torch":
         return select_backend(device, dtype, "torch", say)
-    get_native = cache(partial(_load_cpu_kernels, kernels, say))
+    get_native = cache(partial(_load_cpu_kernels, library.load, kernels, say))
+    get_attention = cache(partial(_load_cpu_kernels, library.load_causal_attention, kernels, say))
     if kernels == "native":
         get_native()
-    return Int8CpuBackend(device, dtype, get_native)
+    return CpuTrainingBackend(device, dtype, get_native, get_attention)
 
 
 def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:
-    native = None if kernels == "torch" else _load_cpu_kernels(kernels, say)
+    native = None if kernels == "torch" else _load_cpu_kernels(library.load, kernels, say)
     if native is None:
         return CpuBackend(device, dtype)
     # These kernels compute in fp32, and have no layout for fp16 weights.
     return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
 
 
-def _load_cpu_kernels(kernels: str, say: Callable[[str], None] | None) -> library.NativeLibrary | None:
+def _load_cpu_kernels(
+    load: Callable[[], library.AnyLibrary], kernels: str, say: Callable[[str], None] | None
+) -> library.AnyLibrary | None:
     try:
-        return library.load()
+        return load()
     except library.KernelsUnavailable as error:
         if kernels == "native":
             raise _no_native_kernels(str(error)) from None

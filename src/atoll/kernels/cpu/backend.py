@@ -24,7 +24,7 @@ from atoll.kernels.base import (
     WeightChunks,
     WeightFormat,
 )
-from atoll.kernels.cpu import library, matmul_attention, onednn, quantized
+from atoll.kernels.cpu import causal_attention, library, matmul_attention, onednn, quantized
 from atoll.kernels.cpu.fused_blocks import NativeFusedBlocks
 from atoll.kernels.cpu.linear import PackedLinear
 from atoll.kernels.cpu.paged_attention import NativePagedAttention
@@ -75,12 +75,21 @@ class CpuBackend(ReferenceBackend):
         dropout: float,
         softcap: float | None,
     ) -> list[Tensor]:
-        is_plain = not dropout and softcap is None and (not window or window >= max(sequences.lengths))
-        is_bfloat16 = self.dtype == torch.bfloat16
-        if not (is_plain and is_bfloat16 and matmul_attention.is_suited(query, key, sequences.lengths)):
-            return super().packed_attention(query, key, value, sequences, window, scale, dropout, softcap)
+        lengths = sequences.lengths
+        if not dropout and softcap is None and (not window or window >= max(lengths)):
+            output = self._causal_attention(query, key, value, lengths, scale or query.shape[-1] ** -0.5)
+            if output is not None:
+                return [output]
+        return super().packed_attention(query, key, value, sequences, window, scale, dropout, softcap)
+
+    def _causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float
+    ) -> Tensor | None:
+        """None if torch's kernel is the best that there is."""
+        if self.dtype != torch.bfloat16 or not matmul_attention.is_suited(query, key, lengths):
+            return None
         q, k, v = (x.to(self.dtype) for x in (query, key, value))
-        return [matmul_attention.MatmulAttention.apply(q, k, v, sequences.lengths, scale or q.shape[-1] ** -0.5)]
+        return matmul_attention.MatmulAttention.apply(q, k, v, lengths, scale)
 
     def _add_onednn_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         total.add_(onednn.linear(dy.T, x.T))
@@ -95,14 +104,19 @@ class CpuBackend(ReferenceBackend):
         return torch.from_numpy(aligned).view(dtype).view(tuple(shape))
 
 
-class Int8CpuBackend(CpuBackend):
-    """It has C kernels for quantized weights and 8-bit AdamW. `get_native` is called only once it needs one."""
+class CpuTrainingBackend(CpuBackend):
+    """Training's C kernels: quantized weights, 8-bit AdamW and fp32 attention. Each library is loaded at first use."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, get_native: Callable[[], library.NativeLibrary | None]
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        get_native: Callable[[], library.NativeLibrary | None],
+        get_attention: Callable[[], library.Library | None] = lambda: None,
     ) -> None:
         super().__init__(device, dtype)
         self._get_native = get_native
+        self._get_attention = get_attention
         self._is_exact = False
 
     @contextmanager
@@ -133,11 +147,20 @@ class Int8CpuBackend(CpuBackend):
         settings = library.CAdamW8bitStep(step.lr, step.gradient_scale, *scales)
         native.call("adamw8bit", weights, gradients, codes, len(weights), step.coefficients, settings)
 
+    def _causal_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float
+    ) -> Tensor | None:
+        is_float32 = {self.dtype, query.dtype, key.dtype, value.dtype} == {torch.float32}
+        native = self._get_attention() if is_float32 and causal_attention.is_suited(query, value, lengths) else None
+        if native is None:
+            return super()._causal_attention(query, key, value, lengths, scale)
+        return causal_attention.CausalAttention.apply(query, key, value, lengths, scale, native)
+
     def _kernels_for(self, x: Tensor, weights: Sequence[QuantizedTensor]) -> library.NativeLibrary | None:
         return self._get_native() if x.is_cpu and not self._is_exact and quantized.has_kernels(weights) else None
 
 
-class NativeCpuBackend(Int8CpuBackend):
+class NativeCpuBackend(CpuTrainingBackend):
     """The C kernels compute in fp32, or in int8 by groups, whatever type holds the weights."""
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, native: library.NativeLibrary) -> None:

@@ -6,11 +6,11 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -28,67 +28,77 @@ _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 class CMatrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "outputs inputs kind row_bytes")
+    _fields_ = fields(c_void_p, "data bias") + fields(c_int64, "outputs inputs kind row_bytes")
 
 
 class CProduct(ctypes.Structure):
-    _fields_ = _fields(CMatrix * PRODUCT_MATRICES, "matrices") + _fields(c_int64, "count")
+    _fields_ = fields(CMatrix * PRODUCT_MATRICES, "matrices") + fields(c_int64, "count")
 
 
 class CAttention(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "keys values means anchors scales")
-        + _fields(c_int64, "num_queries num_keys key_width value_width window bits")
-        + _fields(c_float, "scale softcap")
+        fields(c_void_p, "keys values means anchors scales")
+        + fields(c_int64, "num_queries num_keys key_width value_width window bits")
+        + fields(c_float, "scale softcap")
     )
 
 
 class CPlan(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "positions slots tables members own shared")
-        + _fields(c_int64, "rows num_own num_shared")
-        + _fields(c_int64, "top_pages recent_pages")
+        fields(c_void_p, "positions slots tables members own shared")
+        + fields(c_int64, "rows num_own num_shared")
+        + fields(c_int64, "top_pages recent_pages")
     )
 
 
 class CSublayer(ctypes.Structure):
     _fields_ = (
-        _fields(CProduct, "first last")
-        + _fields(c_void_p, "attention norm query_norm key_norm")
-        + _fields(c_float, "epsilon factor")
+        fields(CProduct, "first last")
+        + fields(c_void_p, "attention norm query_norm key_norm")
+        + fields(c_float, "epsilon factor")
     )
 
 
 class CLogScale(ctypes.Structure):
-    _fields_ = _fields(c_float, "offset") + _fields(c_int32, "offset_bits stride max_code")
+    _fields_ = fields(c_float, "offset") + fields(c_int32, "offset_bits stride max_code")
 
 
 class CAdamW8bitStep(ctypes.Structure):
-    _fields_ = _fields(c_float, "lr gradient_scale") + _fields(CLogScale, "root ratio")
+    _fields_ = fields(c_float, "lr gradient_scale") + fields(CLogScale, "root ratio")
 
 
 class KernelsUnavailable(Exception):
     """The C kernels cannot be used. The message is a clause that says why."""
 
 
-class NativeLibrary:
+class Library:
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """Tensors must be contiguous. It uses as many threads as torch, and lets Python's threads go on."""
+        if not getattr(self._library, name)(*map(_as_c, arguments), c_int64(usable_threads())):
+            raise MemoryError
+
+
+class NativeLibrary(Library):
+    """That of `kernels.c`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self._library.packed_bytes.restype = c_int64
         self.panel_outputs: int = self._library.panel_outputs()
 
     def packed_bytes(self, matrix: CMatrix) -> int:
         return self._library.packed_bytes(ctypes.byref(matrix))
 
-    def call(self, name: str, *arguments: Any) -> None:
-        """Tensors must be contiguous. It uses as many threads as torch, and lets Python's threads go on."""
-        if not getattr(self._library, name)(*map(_as_c, arguments), c_int64(usable_threads())):
-            raise MemoryError
+
+AnyLibrary = TypeVar("AnyLibrary", bound=Library)
 
 
 def _as_c(argument: Any) -> Any:
@@ -102,15 +112,24 @@ def _as_c(argument: Any) -> Any:
 
 def load() -> NativeLibrary:
     """Builds with the compiler in CC, for the target in CFLAGS or else for this CPU. Raises `KernelsUnavailable`."""
+    return _load(NativeLibrary, "kernels.c")
+
+
+def load_causal_attention() -> Library:
+    """As `load`, for training's attention."""
+    return _load(Library, "causal_attention.c")
+
+
+def _load(kind: Callable[[Path], AnyLibrary], source: str) -> AnyLibrary:
     if sys.platform == "win32":
         raise KernelsUnavailable("they use POSIX threads, which Windows lacks")
-    return _load(os.environ.get("CC") or "cc", os.environ.get("CFLAGS", ""))
+    return _load_once(kind, source, os.environ.get("CC") or "cc", os.environ.get("CFLAGS", ""))
 
 
 @cache
-def _load(compiler: str, target: str) -> NativeLibrary:
+def _load_once(kind: Callable[[Path], Library], source: str, compiler: str, target: str) -> Any:
     try:
-        return NativeLibrary(build(compile_command(compiler, target)))
+        return kind(build(compile_command(compiler, target), source))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines() or [f"status {error.returncode}"]
         first_error = next((line for line in lines if "error" in line), lines[0])
@@ -134,16 +153,17 @@ def compile_command(compiler: str, target: str = "") -> list[str]:
     return command if b"__APPLE__" in macros else [*command, "-mcpu=native"]
 
 
-def build(command: Sequence[str]) -> Path:
+def build(command: Sequence[str], source: str = "kernels.c") -> Path:
     """The shared library that `command` compiles, from the cache if it is there."""
     # The compiler's macros name its release and the CPU's instructions, so machines can share a cache.
     sources = [path.read_bytes() for path in sorted(_HERE.glob("*.[ch]"))]
-    digest = hashlib.sha256(b"".join([shlex.join(command).encode(), *_macros(command), *sources])).hexdigest()
+    arguments = shlex.join([*command, source]).encode()
+    digest = hashlib.sha256(b"".join([arguments, *_macros(command), *sources])).hexdigest()
     path = cache_root() / "kernels" / f"{digest[:16]}.so"
     if not path.exists():
         make_cache_root()
         with scratch_beside(path) as scratch:
-            _run([*command, "-shared", _HERE / "kernels.c", "-o", scratch, "-lm"])
+            _run([*command, "-shared", _HERE / source, "-o", scratch, "-lm"])
             scratch.replace(path)
     return path
 
