@@ -310,6 +310,14 @@ def test_one_machines_page_has_the_recipe_curves_and_results_and_no_fleet(tmp_pa
     assert not {"members", "links", "goodput", "speedup", "objective-2"} & set(shown.elements)
 
 
+def test_an_early_stop_shows_the_loss_of_the_exported_checkpoint(tmp_path):
+    evaluations = [{"step": 1, "eval_loss": 1.25}, {"step": 2, "eval_loss": 1.75}]
+    run = write_run(tmp_path / "run", [], evaluations)
+    stored.write_summary(run, stored.RunSummary(step=1, last_step=2, stopped_early=True))
+    report(run)
+    assert re.search(r"as exported, at step 1\D*1\.25", (run / "report.html").read_text())
+
+
 def two_islands(folder, machine, host, cores, step_s=1.0, num_tokens=400):
     """In each step the fast island takes 0.6 s for 300 tokens, and 0.1 s to update."""
     entries = [

@@ -21,7 +21,7 @@ from atoll.diagnose.entries import Incident, Notice
 from atoll.diagnose.report import curves, islands, speedup, training_curves, units
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.links import link_matrix
-from atoll.diagnose.report.run_summary import MetricHistory, ReportedRun
+from atoll.diagnose.report.run_summary import ReportedRun
 from atoll.scoring.stored import format_metric
 
 _PACKAGE = "atoll.diagnose.report"
@@ -62,7 +62,7 @@ def render(run: ReportedRun) -> str:
         is_on_one_machine=speedup.is_on_one_machine(run),
         timed_steps=[point.step for point in goodputs],
         timed_axis=timed_axis,
-        key_figures=_key_figures(metrics, goodputs, gain),
+        key_figures=_key_figures(run, goodputs, gain),
         findings=findings,
         rl=curves.rl_charts(axis, metrics),
         loss=curves.loss_chart(axis, metrics),
@@ -87,13 +87,18 @@ def _content_security_policy(style: str) -> str:
     return f"default-src 'none'; style-src 'sha256-{style_hash}'; base-uri 'none'; form-action 'none'"
 
 
-def _key_figures(metrics: MetricHistory, goodputs: Sequence[Point], gain: speedup.Speedup | None) -> dict[str, str]:
+def _key_figures(run: ReportedRun, goodputs: Sequence[Point], gain: speedup.Speedup | None) -> dict[str, str]:
+    metrics = run.metrics
     figures = {}
     for label, by_run in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
         if by_run:
             value = min(map(curves.last_value, by_run.values()))
             heading = f"best {label}" if len(by_run) > 1 else label
             figures[heading] = f"{value:.4g}" if value < math.inf else "not finite"
+    if run.results and run.results.step < run.results.last_step:
+        exported = metrics.eval_losses.get("", {}).get(run.results.step)
+        if exported is not None:
+            figures[f"evaluation loss as exported, at step {run.results.step:,}"] = f"{exported:.4g}"
     for label, curve in (("reward", metrics.rewards), ("held-out reward", metrics.eval_rewards)):
         value = curves.last_value(curve)
         if value < math.inf:
