@@ -132,7 +132,7 @@ def test_a_stop_does_not_wait_for_the_compiler(start):
 @pytest.mark.parametrize(
     "target",
     [
-        "atoll.data.prepare.find_parts",
+        "atoll.data.prepare.select_rows",
         "atoll.training.task.build_learner",
         "atoll.training.artifacts.export.write_model",
         "atoll.training.run.generate_sample",
