@@ -187,7 +187,7 @@ def test_only_preferred_responses_are_references(last, model, tmp_path):
     ("options", "message"),
     [
         ({"holdout": None}, "nothing to evaluate on"),
-        ({"data": "builtin:eval"}, "plain text"),
+        ({"data": "builtin:eval", "holdout": 2}, "plain text"),
         ({"metric": "numeric"}, "--metric numeric finds no number"),
         ({"metric": "gone.py:score"}, "there is no Python file"),
         ({"metric": "remote:score"}, "on another machine"),
