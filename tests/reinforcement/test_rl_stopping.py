@@ -1,8 +1,11 @@
 import signal
+import time
 
 import pytest
 from processes import column, events, until
 from stop_cues import BROKEN_OUTPUTS
+
+from atoll.reinforcement.functions import FunctionPool
 
 REWARDS = """
 import pathlib, sys, time
@@ -37,3 +40,13 @@ def test_a_stop_does_not_wait_for_rewards(holdout, reward_file, start, tmp_path)
     trainer.signal(signal.SIGTERM)
     assert "Run the same command to resume" in trainer.wait(143).errors
     assert not events(tmp_path / "run", "unscored")
+
+
+@pytest.mark.timeout(30)
+def test_the_pool_closes_while_it_is_starting_a_process():
+    pool = FunctionPool(timeout_s=10, max_processes=1)
+    # The loop is held up, so that it begins the call and the closing in one iteration.
+    pool.loop.call_soon_threadsafe(time.sleep, 0.1)
+    call = pool.submit(pool.call("same_math", "1", "1"))
+    pool.close()
+    assert call.cancelled()

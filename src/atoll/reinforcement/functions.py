@@ -49,6 +49,8 @@ class FunctionPool:
         self._processes: set[Process] = set()
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
         self._acquire_lock = asyncio.Lock()
+        self._spawn_lock = asyncio.Lock()
+        """Closing waits for it: asyncio hangs if its own task is cancelled while it connects a process's pipes."""
         self._is_starting = False
         self._thread = Thread(target=self.loop.run_forever, name="atoll-rollouts", daemon=True)
         self._thread.start()
@@ -99,10 +101,11 @@ class FunctionPool:
 
     async def _spawn(self) -> Process:
         # In a session of its own, it hears no Ctrl-C, and can be ended with all that it has started.
-        process = await asyncio.create_subprocess_exec(
-            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_MAX_REPLY_BYTES, **OWN_SESSION
-        )
-        self._processes.add(process)
+        async with self._spawn_lock:
+            process = await asyncio.create_subprocess_exec(
+                *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_MAX_REPLY_BYTES, **OWN_SESSION
+            )
+            self._processes.add(process)
         try:
             await self._request(process, "load", [self._paths, self._objects], _LOAD_TIMEOUT_S)
         except CallFailed:
@@ -133,9 +136,10 @@ class FunctionPool:
             await process.wait()
 
     async def _close(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
+        async with self._spawn_lock:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         for process in list(self._processes):
             await self._kill(process)
