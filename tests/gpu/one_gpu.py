@@ -24,8 +24,8 @@ def as_local_island():
     """Islands that are started one by one, so that each can have its own cues, count as those of one `--islands`."""
     initialize = Launcher.__init__
 
-    def initialize_on_one_machine(launcher):
-        initialize(launcher)
+    def initialize_on_one_machine(launcher, *arguments):
+        initialize(launcher, *arguments)
         launcher.machine = "one-machine"
 
     Launcher.__init__ = initialize_on_one_machine
