@@ -17,10 +17,10 @@ from peers.recipe import WARMUP_SHARE
 
 FINE_TUNING_LRS = {"trl": 2.5e-4, "adamw": 2.5e-4, "adamw8bit": 2.5e-4}
 FINE_TUNING_GRID = (1e-4, 2.5e-4, 6e-4)
-PRE_TRAINING_LRS = {"adamw": 1e-3, "adamw8bit": 1e-3, "muon": 5e-3}
+PRE_TRAINING_LRS = {"adamw": 1e-3, "adamw8bit": 1e-3, "muon": 1e-2}
 PRE_TRAINING_GRID = (5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
 MULOCO_LRS = {"adamw": 2e-3, "muon": 1e-2}
-"""Not searched: twice those of `small`, for half its width."""
+"""Not searched, but chosen near those of `small`."""
 EXCHANGES = {
     "exact": {"islands": 1},
     "diloco": {"islands": 2, "sync": "diloco", "sync_every": 10},

@@ -45,7 +45,7 @@ def parse_flags() -> argparse.Namespace:
     add("--seq-len", type=int, default=512, help="longest prompt with one response")
     add("--threads", type=int, default=2, help="for each contestant")
     add("--lr", type=float, default=1e-6, help="peak learning rate")
-    add("--memory", default="1500MB", help="the --memory of atoll's leanest run")
+    add("--memory", default="2300MB", help="the --memory of atoll's leanest run")
     add("--trl-fastest", choices=list(TRL_CONFIGURATIONS), default="pairs-1", help="as --tune finds it")
     add("--trl-leanest", choices=list(TRL_CONFIGURATIONS), default="pairs-1-checkpointed", help="as --tune finds it")
     add("--lean-repeats", type=int, default=1, help="runs of the leanest settings, whose peaks hardly vary")
