@@ -60,6 +60,8 @@ class RoundWorker:
                 if not task:
                     self._messages.wait()
                     continue
+            # A coordinator that has taken over every task never waits, and would not see that the others have left.
+            self._messages.link.check()
             with suppress(Interrupted):
                 result, payload = self._work.perform(task, partial(self._check, task, step), self._codec)
                 self._messages.send(result, body=payload)
