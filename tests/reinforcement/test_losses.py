@@ -134,3 +134,9 @@ def test_runs_follow_trl(loss, elsewhere, rl, start, recipe, trained_on, tmp_pat
             torch.testing.assert_close(tensor, weights[key], rtol=0, atol=2e-6)
     with pytest.raises(UserError, match=f"--loss is None, not {loss}"):
         rl("alone", **options | {"loss": None})
+
+
+def test_the_held_out_reward_does_not_depend_on_the_loss(rl, tmp_path):
+    (tmp_path / "constant.py").write_text("def half(completion, row):\n    return 0.5\n")
+    run = rl("run", loss="dr_grpo", reward=f"{tmp_path / 'constant.py'}:half", steps=1, holdout=2)
+    assert column(run, "eval_reward") == [0.5, 0.5]

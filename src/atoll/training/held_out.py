@@ -42,7 +42,11 @@ def evaluate(
     index = job.index if job.is_federated else link.rank
     size = job.config.islands if job.is_federated else link.size
     groups = _own_groups(job, corpus, samples, index, size)
-    weight = learner.objective.weight(sample_loss_token_counts(corpus, [row for group in groups for row in group]))
+    own_rows = [row for group in groups for row in group]
+    if learner.objective.needs_rollouts:
+        weight: float = len(own_rows)  # A reward is a mean over prompts, however the loss is normalized.
+    else:
+        weight = learner.objective.weight(sample_loss_token_counts(corpus, own_rows))
     # For each run of a sweep: the weight by which its loss is divided, its loss, and the sums of its metrics.
     sums = np.zeros((len(job.variants), 2 + len(learner.metric_sums)))
     sums[:, 0] = weight
