@@ -30,8 +30,9 @@ class RolloutOptions:
     reward_weights: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] | None = None
     """Weight of each --reward in the sum, in their order. By default, all are 1."""
     loss: Literal["grpo", "dapo", "dr_grpo", "gspo"] | None = None
-    """Policy loss. grpo (the default) averages over the step's tokens. dapo also clips later above 1. dr_grpo divides
-    by neither the rewards' standard deviation nor the number of tokens. gspo has one ratio for each whole rollout."""
+    """Policy loss. grpo (the default) averages over the step's tokens. dapo adds a higher upper clipping bound
+    (clip-higher). dr_grpo divides by neither the rewards' standard deviation nor the number of tokens. gspo has one
+    importance ratio for each whole rollout."""
     chat: bool = True
     """Put each `prompt` to the model as a user's turn, if it has a chat template. With --no-chat, the model continues
     the prompt as text."""
