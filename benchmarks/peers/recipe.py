@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -40,6 +40,32 @@ def lr_share(step: int, steps: int) -> float:
         return step / warmup
     progress = (step - warmup) / max(1, steps - warmup)
     return FINAL_LR_SHARE + (1 - FINAL_LR_SHARE) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def trainer_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields that the configs of TRL's trainers share."""
+    return {
+        "output_dir": str(args.out / "model"),
+        "use_cpu": True,
+        "max_steps": args.steps,
+        "learning_rate": args.lr,
+        "adam_beta1": BETAS[0],
+        "adam_beta2": BETAS[1],
+        "max_grad_norm": CLIP,
+        "seed": args.seed,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train_and_save(trainer: Any, steps: int) -> None:
+    """On atoll's schedule: transformers' own warm-up starts from a rate of zero, which would waste TRL's first step."""
+    trainer.create_optimizer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda n: lr_share(n + 1, steps))
+    trainer.train()
+    trainer.save_model()
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, T
 from trl import DPOConfig, DPOTrainer
 
 from atoll.data.order import SampleOrder
-from peers.recipe import BETAS, CLIP, RunFolder, lr_share
+from peers.recipe import RunFolder, train_and_save, trainer_options
 
 
 def configuration(name: str, batch: int) -> dict[str, Any]:
@@ -82,28 +82,13 @@ def main() -> None:
         train_dataset=Dataset.from_list(pairs),
         callbacks=[Recorder(TimedTrainer.folder)],
         args=DPOConfig(
-            output_dir=str(args.out / "model"),
-            use_cpu=True,
             max_length=args.seq_len,
             train_sampling_strategy="sequential",
-            max_steps=args.steps,
-            learning_rate=args.lr,
-            adam_beta1=BETAS[0],
-            adam_beta2=BETAS[1],
-            max_grad_norm=CLIP,
-            seed=args.seed,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **trainer_options(args),
             **configuration(args.configuration, args.batch),
         ),
     )
-    # transformers' own warm-up starts from a learning rate of zero, and atoll's does not.
-    trainer.create_optimizer()
-    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda n: lr_share(n + 1, args.steps))
-    trainer.train()
-    trainer.save_model()
+    train_and_save(trainer, args.steps)
 
 
 if __name__ == "__main__":

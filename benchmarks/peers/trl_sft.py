@@ -20,7 +20,7 @@ from transformers import (
 from trl import SFTConfig, SFTTrainer
 
 from atoll.data.order import SampleOrder
-from peers.recipe import BETAS, CLIP, Row, RunFolder, lr_share, read_rows
+from peers.recipe import Row, RunFolder, read_rows, train_and_save, trainer_options
 
 
 def configuration(name: str, rows: list[Row], batch: int) -> dict[str, Any]:
@@ -117,27 +117,12 @@ def main(arguments: list[str] | None = None) -> None:
         peft_config=lora or None,
         callbacks=[Recorder(args)],
         args=SFTConfig(
-            output_dir=str(args.out / "model"),
-            use_cpu=True,
             bf16=args.dtype == "bfloat16",
-            max_steps=args.steps,
-            learning_rate=args.lr,
-            adam_beta1=BETAS[0],
-            adam_beta2=BETAS[1],
-            max_grad_norm=CLIP,
-            seed=args.seed,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **trainer_options(args),
             **fields,
         ),
     )
-    # transformers' own warm-up starts from a rate of zero, which would waste TRL's first step.
-    trainer.create_optimizer()
-    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda n: lr_share(n + 1, args.steps))
-    trainer.train()
-    trainer.save_model()
+    train_and_save(trainer, args.steps)
 
 
 if __name__ == "__main__":

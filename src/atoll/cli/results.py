@@ -11,7 +11,7 @@ import msgspec
 from atoll.core.errors import AtollError
 from atoll.core.output import best_effort
 from atoll.core.text import printable
-from atoll.scoring.stored import format_metric
+from atoll.scoring.stored import format_change, format_metric
 
 
 def results_in_words(result: dict[str, Any], measure: str) -> list[str]:
@@ -38,7 +38,7 @@ def metrics_in_words(result: dict[str, Any]) -> list[str]:
         if before is None or after is None:
             lines.append(f"{heading} {format_metric(after)} after training.")
             continue
-        change = format_metric(after - before) if after < before else f"+{format_metric(after - before)}"
+        change = format_change(after - before)
         interval = interval_in_words(result["metric_intervals"].get(name))
         figures = f"{format_metric(before)} before, {format_metric(after)} after"
         lines.append(f"{heading} {figures}, a change of {change}{interval}.")

@@ -48,6 +48,10 @@ def is_blank(value: Any) -> bool:
     return is_null(value) or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def is_blank_record(fields: dict[str, Any]) -> bool:
+    return all(map(is_blank, fields.values()))
+
+
 def kind_of(value: Any) -> str:
     if is_null(value):
         return "null or missing"

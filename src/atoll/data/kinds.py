@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from atoll.core.records import BadRecord, ReadNotes
-from atoll.core.values import is_blank
+from atoll.core.values import is_blank_record
 from atoll.data.corpus import CorpusKind
 from atoll.data.schemas import ColumnMapping, find_training_parts
 from atoll.data.sources import DataSource, select_rows
@@ -50,7 +50,7 @@ def _first_result(part: DataSource, judge: Callable[[dict[str, Any]], T | None])
     assert part.records
     records = part.records()
     try:
-        results = (judge(fields) for _, fields in records if not all(map(is_blank, fields.values())))
+        results = (judge(fields) for _, fields in records if not is_blank_record(fields))
         return next(filter(None, results), None)
     finally:
         if isinstance(records, Generator):

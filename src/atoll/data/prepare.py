@@ -22,7 +22,7 @@ from atoll.config.options import listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.records import BadRecord, ReadNotes, Record
-from atoll.core.values import is_blank
+from atoll.core.values import is_blank_record
 from atoll.data.corpus import MANIFEST_FILE, VERSIONS, Corpus, CorpusKind
 from atoll.data.encoder import RenderedText, SampleEncoder, tokenizer_definition
 from atoll.data.preferences import Continuation
@@ -250,7 +250,7 @@ class _CorpusBuilder:
                 continue
             columns = ColumnMapping(part.columns)
             for place, fields in part.records():
-                if all(map(is_blank, fields.values())):
+                if is_blank_record(fields):
                     continue
                 format, examples = columns.read_as(options.kind, fields, self._notes)
                 for example in examples:
@@ -277,7 +277,7 @@ class _CorpusBuilder:
     def _add_records(self, records: Iterator[Record], columns: ColumnMapping, encoder: SampleEncoder) -> None:
         are_documents: set[bool] = set()
         for place, fields in records:
-            if all(map(is_blank, fields.values())):
+            if is_blank_record(fields):
                 continue
             try:
                 format, examples = columns.read_as(self._options.kind, fields, self._notes)

@@ -11,7 +11,7 @@ from typing import Any
 
 from atoll.config.options import listed
 from atoll.core.records import BadRecord, ReadNotes, Record
-from atoll.core.values import is_blank, plain_name
+from atoll.core.values import is_blank_record, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import check_named_paths, first_local_part, record_error, split_columns
@@ -35,7 +35,7 @@ def _sample_checks(renames: Mapping[str, str]) -> tuple[_IsHeader, _Check]:
     columns = ColumnMapping(renames)
 
     def check(fields: dict[str, Any]) -> None:
-        if all(map(is_blank, fields.values())):
+        if is_blank_record(fields):
             return
         try:
             columns.read(fields, ReadNotes())

@@ -9,7 +9,7 @@ from atoll.chat.messages import Chat, Message, read_tools
 from atoll.chat.rules_v1 import TemplateV1, read_turns_v1
 from atoll.core.files import cache_dir, scratch_folder
 from atoll.core.records import BadRecord, ReadNotes
-from atoll.core.values import as_structure, as_text, is_blank, plain_name
+from atoll.core.values import as_structure, as_text, is_blank, is_blank_record, plain_name
 from atoll.data.corpus import fingerprint_of
 from atoll.data.encoder import SampleEncoder, tokenizer_definition
 from atoll.data.extra_columns import LEAVE_OUT
@@ -41,7 +41,7 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, options: ReadOptions,
             if not part.records:
                 continue
             for _, fields in part.records():
-                if all(map(is_blank, fields.values())):
+                if is_blank_record(fields):
                     continue
                 content = columns.read(values_v1(fields))
                 if isinstance(content, str):

@@ -14,7 +14,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
 from atoll.core.owned_files import written_by_atoll
 from atoll.core.records import BadRecord, ReadNotes, Record
-from atoll.core.values import is_blank, plain_name
+from atoll.core.values import is_blank_record, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
@@ -142,7 +142,7 @@ def select_rows(
                     f"Rows skipped since their split column says {' or '.join(unwanted)} (--columns split=- keeps them)"
                 )
             else:
-                has_data = has_data or not all(map(is_blank, record.fields.values()))
+                has_data = has_data or not is_blank_record(record.fields)
                 yield record
 
     for part in parts:

@@ -181,6 +181,10 @@ class RolloutSource(BatchSource):
         rewards = [reward for group in groups for reward in group.rewards]
         return len(indices) * fmean(rewards) if rewards else math.nan
 
+    def evaluation_weight(self, corpus: Corpus, indices: Sequence[int]) -> float:
+        """A reward is a mean over prompts, however the loss is normalized."""
+        return len(indices)
+
     @property
     def _records(self) -> list[GroupRecord]:
         return [record for report in self._reports for record in report.groups]

@@ -70,6 +70,10 @@ def format_metric(value: float | None) -> str:
     return f"{value:.4f}" if abs(value) < 1.00005 else f"{value:.2f}"
 
 
+def format_change(change: float) -> str:
+    return format_metric(change) if change < 0 else f"+{format_metric(change)}"
+
+
 def completions_path(run: Path, step: int) -> Path:
     return run / FOLDER / f"step-{step:08d}.jsonl"
 

@@ -22,7 +22,6 @@ from atoll.models.loading import source
 from atoll.models.loading.block_types import quantize_meta_model, stored_block_types
 from atoll.models.loss_model import LossModel
 from atoll.models.meta_model import MetaModel, prepare_meta_model
-from atoll.models.packing import pack
 from atoll.parallel.offload import forward
 from atoll.parallel.offload.prefetcher import Prefetcher
 from atoll.parallel.offload.units import WeightSlots
@@ -86,7 +85,7 @@ class _OffloadedModel:
     def head_inputs(self, batch: Batch) -> Iterator[tuple[list[int], Tensor]]:
         model = self._model
         for micro_batches in model.rounds(batch):
-            packings = [pack(batch.samples(indices), model.device) for indices in micro_batches]
+            packings = model.pack_round(batch, micro_batches)
             (hidden,) = forward.head_inputs(model.window, self._visit, [packings], ignore)
             yield [index for indices in micro_batches for index in indices], hidden
 

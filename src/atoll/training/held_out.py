@@ -16,7 +16,7 @@ from atoll.scoring.stored import format_metric, write_completions
 from atoll.training.artifacts.sweep_results import final_score
 from atoll.training.held_out_metrics import MetricResult
 from atoll.training.job import Job
-from atoll.training.source import evaluation_steps, sample_loss_token_counts
+from atoll.training.source import evaluation_steps
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import LogLine, read_lines
 
@@ -42,11 +42,7 @@ def evaluate(
     index = job.index if job.is_federated else link.rank
     size = job.config.islands if job.is_federated else link.size
     groups = _own_groups(job, corpus, samples, index, size)
-    own_rows = [row for group in groups for row in group]
-    if learner.objective.needs_rollouts:
-        weight: float = len(own_rows)  # A reward is a mean over prompts, however the loss is normalized.
-    else:
-        weight = learner.objective.weight(sample_loss_token_counts(corpus, own_rows))
+    weight = learner.source.evaluation_weight(corpus, [row for group in groups for row in group])
     # For each run of a sweep: the weight by which its loss is divided, its loss, and the sums of its metrics.
     sums = np.zeros((len(job.variants), 2 + len(learner.metric_sums)))
     sums[:, 0] = weight

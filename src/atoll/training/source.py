@@ -123,6 +123,10 @@ class BatchSource:
         """The job's measure, summed over these held-out samples."""
         return sum(map(summed_loss, evaluation_batches(corpus, indices)))
 
+    def evaluation_weight(self, corpus: Corpus, indices: Sequence[int]) -> float:
+        """What the sum that `evaluate` gives for these rows is divided by."""
+        return self._job.objective.weight(sample_loss_token_counts(corpus, indices))
+
     @cached_property
     def _training_rows(self) -> Sequence[int]:
         return self._job.training_rows

@@ -9,7 +9,7 @@ from typing import Any
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, BadRecord, ReadNotes, Record
 from atoll.core.user_functions import describe_call_failure, load_function
-from atoll.core.values import is_blank
+from atoll.core.values import is_blank_record
 from atoll.data.cleaning.content import RowContent, read_content
 from atoll.data.cleaning.spool import Spool
 from atoll.data.schemas import ColumnMapping, find_training_parts
@@ -71,7 +71,7 @@ class SpooledRows:
         for part in select_rows(self.parts, self._purpose, (), self.notes):
             columns = ColumnMapping(part.columns if part.records else {})
             for record in self._records_of(part):
-                if all(map(is_blank, record.fields.values())):
+                if is_blank_record(record.fields):
                     continue
                 if row_filter and not row_filter.keeps(record):
                     self._count_filtered(record)

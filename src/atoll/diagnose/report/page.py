@@ -22,7 +22,7 @@ from atoll.diagnose.report import curves, islands, speedup, training_curves, uni
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.links import link_matrix
 from atoll.diagnose.report.run_summary import ReportedRun
-from atoll.scoring.stored import format_metric
+from atoll.scoring.stored import format_change, format_metric
 
 _PACKAGE = "atoll.diagnose.report"
 _MAX_FINDINGS = 20
@@ -115,10 +115,6 @@ def _key_figures(run: ReportedRun, goodputs: Sequence[Point], gain: speedup.Spee
     return figures
 
 
-def _signed_metric(value: float) -> str:
-    return format_metric(value) if value < 0 else f"+{format_metric(value)}"
-
-
 def _events(run: ReportedRun) -> list[tuple[int, str]]:
     """What happened after which step, in the order of the steps."""
     lines = [(event.step or 0, event.message) for event in run.events if event.kind in ("sync", "resumed")]
@@ -171,7 +167,7 @@ def _environment() -> Environment:
     environment.globals["span"] = units.span
     environment.filters.update(
         bit_rate=bit_rate,
-        change=_signed_metric,
+        change=format_change,
         clipped=units.clipped,
         counted=units.count,
         duration=units.duration,

@@ -257,9 +257,9 @@ def _fit_offloaded(
         meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step
     )
     codec_bytes = accelerator_codec_bytes(config, demand.units.layout.size)
-    demand = replace(demand, teacher=_teacher_memory(job))
     demand = replace(
         demand,
+        teacher=_teacher_memory(job),
         num_state_tensors=num_state_tensors,
         update_bytes=update_bytes(job.optimizer, meta_model.model, demand.is_cpu),
         copies=copies,
