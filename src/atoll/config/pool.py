@@ -1,0 +1,19 @@
+"""The options of a pool: machines that hold one model together, each a pipeline stage."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from atoll.config.scopes import FleetWide, FromServer
+
+PoolCodec = Literal["auto", "fp32", "bf16", "int8", "int4"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolOptions:
+    title: ClassVar[str] = "Several machines"
+
+    pool: FleetWide[FromServer[bool]] = False
+    """Split the model into pipeline stages over this machine and those that --join it, so that their memory adds up."""
+    pool_codec: FleetWide[FromServer[PoolCodec]] = "auto"
+    """Compression of the activations and their gradients between the stages of a --pool. auto stays exact while the
+    links keep up, and otherwise goes down as far as int4."""
