@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from atoll.config.options import SmallCount
 from atoll.config.scopes import FleetWide, FromServer
 
 PoolCodec = Literal["auto", "fp32", "bf16", "int8", "int4"]
@@ -17,3 +18,10 @@ class PoolOptions:
     pool_codec: FleetWide[FromServer[PoolCodec]] = "auto"
     """Compression of the activations and their gradients between the stages of a --pool. auto stays exact while the
     links keep up, and otherwise goes down as far as int4."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPoolOptions(PoolOptions):
+    pool_stages: FleetWide[SmallCount | None] = None
+    """The most stages of a --pool, unless memory needs more. Further machines hold a stage together, and synchronize it
+    by --sync. By default, one stage for each machine, and no more than --batch."""

@@ -13,6 +13,7 @@ from atoll.config import combinations, sections
 from atoll.config.mix import check_weights
 from atoll.config.options import FORMAT, STRICT, flag, listed
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
+from atoll.config.pool import TrainingPoolOptions
 from atoll.config.scopes import Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS
 from atoll.config.stored_order import TRAIN_ORDER, in_order
@@ -45,6 +46,7 @@ class EvalConfig(
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class TrainConfig(
     sections.SyncOptions,
+    TrainingPoolOptions,
     sections.FaultToleranceOptions,
     sections.ParallelismOptions,
     sections.HubOptions,
@@ -142,5 +144,8 @@ def as_toml(config: Any) -> str:
     for switch in ("rslora", "dora"):
         if not values[switch]:
             del values[switch]  # So that earlier releases still read the file.
+    if not values.get("pool"):
+        for option in option_names(TrainingPoolOptions):
+            values.pop(option, None)
     given = {option: values[option] for option in in_order(values, config.stored_order) if values[option] is not None}
     return tomli_w.dumps({"format": FORMAT, **given})

@@ -75,4 +75,6 @@ def fleet_key(config: TrainConfig, identity: dict[str, Any], steps: int, eval_to
         values.append((without_code(config.metric), config.metric_tokens))
     if config.patience:
         values.append(("patience", config.patience))
+    if config.pool:
+        values.append(("pool", config.pool_codec, config.pool_stages))
     return f"{derive(str(values)):x}"
