@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tyro
@@ -11,6 +11,11 @@ import tyro
 from atoll.cli.flags import read_flags
 from atoll.cli.results import print_result
 from atoll.config.sections import OutputOptions
+
+if TYPE_CHECKING:
+    from atoll.diagnose.stages import Placement
+
+_MAX_PLACEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ def main(arguments: list[str]) -> None:
 
     from atoll.diagnose.analysis import headline
     from atoll.diagnose.doctor import diagnose
+    from atoll.diagnose.stages import as_json
 
     diagnosis = diagnose(flags.run)
     steps = [steps[0].step for steps in diagnosis.rounds]
@@ -37,9 +43,13 @@ def main(arguments: list[str]) -> None:
         "steps": [min(steps), max(steps)] if steps else None,
         "islands": sorted({step.island for steps in diagnosis.rounds for step in steps}),
         "findings": [msgspec.structs.asdict(finding) for finding in diagnosis.findings],
+        "placements": [as_json(placement) for placement in diagnosis.placements],
         "warnings": diagnosis.warnings,
     }
-    print_result(flags.json, lambda: result, lambda _: _in_words(result, list(map(headline, diagnosis.findings))))
+    headlines = list(map(headline, diagnosis.findings))
+    print_result(
+        flags.json, lambda: result, lambda _: _in_words(result, headlines) + _stages_in_words(diagnosis.placements)
+    )
 
 
 def _in_words(result: dict[str, Any], headlines: list[str]) -> str:
@@ -55,6 +65,25 @@ def _in_words(result: dict[str, Any], headlines: list[str]) -> str:
         lines.append(f"\n{title} ({', '.join(details)})")
         for key in ("evidence", "advice"):
             lines.append(textwrap.fill(finding[key], 100, initial_indent="  ", subsequent_indent="  "))
+    return "\n".join(lines)
+
+
+def _stages_in_words(placements: list["Placement"]) -> str:
+    from atoll.diagnose.report.units import size
+    from atoll.diagnose.stages import describe_placement, describe_slowest, stage_rows
+
+    if not placements:
+        return ""
+    lines = ["\n\nThe run is a pool, with these stages."]
+    if len(placements) > _MAX_PLACEMENTS:
+        lines.append(f"These are the last {_MAX_PLACEMENTS} of {len(placements):,} placements. --json has all.")
+    for index in range(len(placements))[-_MAX_PLACEMENTS:]:
+        lines += ["", textwrap.fill(describe_placement(placements, index), 100)]
+        for number, row in enumerate(stage_rows(placements[index])):
+            busy = "" if row.busy is None else f", busy {row.busy:.0%}"
+            lines.append(f"  stage {number} on {row.holders}: {row.part}, {size(row.num_bytes)}{busy}")
+    if slowest := describe_slowest(placements):
+        lines += ["", textwrap.fill(slowest, 100, break_on_hyphens=False)]
     return "\n".join(lines)
 
 

@@ -28,9 +28,9 @@ _GATHER_TIMEOUT_S = 1.5
 class Analysis:
     """Passes each entry to the analyses that need it, and merges their findings."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_pool: bool = False) -> None:
         self._joined: dict[str, int] = {}
-        self.speeds = SpeedAnalysis()
+        self.speeds = SpeedAnalysis(is_pool)
         self.links = LinkAnalysis(self._newer)
         self._failures = FailureAnalysis(self._newer)
         self._non_finite = NonFiniteAnalysis()

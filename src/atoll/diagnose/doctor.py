@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +24,7 @@ from atoll.diagnose.entries import (
     StepEntry,
 )
 from atoll.diagnose.owner import OwnerStatus, owner_status
+from atoll.diagnose.stages import Placement, read_placements
 
 RunState = Literal["running", "finished", "stopped", "dead"]
 OtherEntry = IslandJoined | BandwidthSample | Incident | Notice | RolloutStall
@@ -38,6 +39,8 @@ class Diagnosis:
     """The islands' entries of each step, in order. A step that was taken again after a restart comes twice."""
     others: list[OtherEntry]
     """The entries that are not steps, in the order of generations and steps."""
+    placements: list[Placement] = field(default_factory=list)
+    """The stages of a pool, and their changes. Any other run has none."""
 
 
 def diagnose(run: Path) -> Diagnosis:
@@ -60,11 +63,12 @@ def diagnose(run: Path) -> Diagnosis:
     elif not (ends or owner.is_live or owner.incident):
         warnings.append("The recording does not say how the run ended, so it may be cut off.")
     rounds, others, recorded = _arrange(entries)
-    findings = _analyze(rounds, others, is_over=state == "finished")
+    placements = read_placements(run, warnings)
+    findings = _analyze(rounds, others, is_over=state == "finished", is_pool=bool(placements))
     findings = _with_earlier_findings(findings, recorded, min((steps[0].step for steps in rounds), default=0))
     if state == "finished":
         findings = [replace(finding, ongoing=False) for finding in findings]
-    return Diagnosis(state, findings, warnings, rounds, others)
+    return Diagnosis(state, findings, warnings, rounds, others, placements)
 
 
 def _arrange(entries: list[Entry]) -> tuple[list[list[StepEntry]], list[OtherEntry], list[Finding]]:
@@ -84,8 +88,8 @@ def _arrange(entries: list[Entry]) -> tuple[list[list[StepEntry]], list[OtherEnt
     return rounds, sorted(others.values(), key=lambda entry: (entry.epoch, entry.step)), list(recorded.values())
 
 
-def _analyze(rounds: list[list[StepEntry]], others: list[OtherEntry], is_over: bool) -> list[Finding]:
-    analysis = Analysis()
+def _analyze(rounds: list[list[StepEntry]], others: list[OtherEntry], is_over: bool, is_pool: bool) -> list[Finding]:
+    analysis = Analysis(is_pool)
     waiting = others[::-1]
     for steps in rounds:
         while waiting and (waiting[-1].epoch, waiting[-1].step) < (steps[0].epoch, steps[0].step):

@@ -5,10 +5,15 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from atoll.core.errors import UserError
+from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.entries import FORMAT, Entry, Finding, Header, Incident, IslandJoined, StepEntry, decode, encode
 
+T = TypeVar("T")
 FOLDER = "timings"
 FILE_BYTES = 2 << 20
 NUM_FILES = 32
@@ -57,6 +62,26 @@ def jsonl_lines(path: Path) -> Iterator[bytes]:
             line = line.removeprefix(codecs.BOM_UTF8)
             if not line.isspace():
                 yield line
+
+
+def read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:
+    """The lines of one of the run's JSON Lines files. Damage becomes a warning."""
+    decoder = msgspec.json.Decoder(kind, strict=False)
+    num_damaged = 0
+    versions = msgspec.json.Decoder(Versioned)
+    try:
+        for line in jsonl_lines(path):
+            try:
+                check_format(path, versions.decode(line).format, LOG_FORMAT)
+                yield decoder.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                num_damaged += 1
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        warnings.append(f"{path} cannot be read: {error.strerror}.")
+    if num_damaged:
+        warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")
 
 
 def _entries(path: Path) -> Iterator[Entry | None]:

@@ -59,7 +59,8 @@ class Stall:
 
 
 class SpeedAnalysis:
-    def __init__(self) -> None:
+    def __init__(self, is_pool: bool = False) -> None:
+        self._is_pool = is_pool
         self._islands: dict[str, _IslandSpeed] = defaultdict(_IslandSpeed)
         self._members: dict[str, IslandJoined] = {}
         self._epoch = ""
@@ -154,6 +155,9 @@ class SpeedAnalysis:
         # Unlike machines differ by design, which matters only if the others wait for one.
         holds_up = waiting_s > _HOLDS_UP_SHARE * step.compute_s * (len(observation.steps) - 1)
         usual_s = peers.expected(step.island, holds_up) * self._units(step.tokens, island, peers.median_tokens)
+        if self._is_pool:
+            # Stages differ by design, and their passes include waits for each other, so the times convict nobody.
+            usual_s = seconds
         if seconds + step.data_s > max(_STALL_FACTOR * usual_s, usual_s + _MIN_STALL_S):
             self._stalls.append(Stall(step.island, step.step, seconds + step.data_s, usual_s))
 

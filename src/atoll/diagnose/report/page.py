@@ -18,10 +18,11 @@ from jinja2.lexer import Token, TokenStream
 from atoll.core.text import printable
 from atoll.core.units import bit_rate
 from atoll.diagnose.entries import Incident, Notice
-from atoll.diagnose.report import curves, islands, speedup, training_curves, units
+from atoll.diagnose.report import curves, islands, speedup, stages, training_curves, units
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.links import link_matrix
 from atoll.diagnose.report.run_summary import ReportedRun
+from atoll.diagnose.stages import describe_slowest
 from atoll.scoring.stored import format_change, format_metric
 
 _PACKAGE = "atoll.diagnose.report"
@@ -35,7 +36,8 @@ def render(run: ReportedRun) -> str:
     first_step, last_step = run.step_range()
     axis = Axis(first_step, last_step, findings)
     timed_axis = axis.zoomed_to([entries[0].step for entries in diagnosis.rounds])
-    goodputs = curves.goodputs(diagnosis.rounds, metrics.evaluating_s)
+    timed = curves.goodputs(diagnosis.rounds, metrics.evaluating_s)
+    goodputs = stages.pool_goodputs(timed, diagnosis.placements) if diagnosis.placements else timed
 
     all_islands = islands.steps_by_island(diagnosis)
     shown = islands.select_shown(all_islands, diagnosis.findings)
@@ -60,9 +62,9 @@ def render(run: ReportedRun) -> str:
         has_fleet=num_islands > 1 or any(entry.flows for steps in shown.values() for entry in steps),
         speedup=gain,
         is_on_one_machine=speedup.is_on_one_machine(run),
-        timed_steps=[point.step for point in goodputs],
+        timed_steps=[point.step for point in timed],
         timed_axis=timed_axis,
-        key_figures=_key_figures(run, goodputs, gain),
+        key_figures=_key_figures(run, sum(point.weight for point in timed), goodputs, gain),
         findings=findings,
         rl=curves.rl_charts(axis, metrics),
         loss=curves.loss_chart(axis, metrics),
@@ -72,6 +74,8 @@ def render(run: ReportedRun) -> str:
         goodput=curves.goodput_chart(timed_axis, goodputs),
         step_time=curves.step_time_chart(timed_axis, diagnosis.rounds),
         experts=curves.expert_charts(axis, metrics),
+        stage_tables=stages.stage_tables(diagnosis.placements),
+        slowest_stage=describe_slowest(diagnosis.placements),
         omitted_note=omitted_note,
         fleet_size=islands.fleet_size_chart(axis, run, shows_all_lanes=not omitted_note),
         lanes=[islands.lane(timed_axis, name, steps, diagnosis.others) for name, steps in shown.items()],
@@ -87,7 +91,9 @@ def _content_security_policy(style: str) -> str:
     return f"default-src 'none'; style-src 'sha256-{style_hash}'; base-uri 'none'; form-action 'none'"
 
 
-def _key_figures(run: ReportedRun, goodputs: Sequence[Point], gain: speedup.Speedup | None) -> dict[str, str]:
+def _key_figures(
+    run: ReportedRun, training_s: float, goodputs: Sequence[Point], gain: speedup.Speedup | None
+) -> dict[str, str]:
     metrics = run.metrics
     figures = {}
     for label, by_run in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
@@ -105,11 +111,12 @@ def _key_figures(run: ReportedRun, goodputs: Sequence[Point], gain: speedup.Spee
             figures[label] = f"{value:.4g}"
     if metrics.tokens is not None:
         figures["tokens"] = f"{metrics.tokens:,}"
-    training_s = sum(point.weight for point in goodputs)
     if training_s:
-        computing_s = sum((point.value or 0.0) * point.weight for point in goodputs)
         figures["training time"] = units.duration(training_s)
-        figures["goodput"] = f"{computing_s / training_s:.0%}"
+    measured_s = sum(point.weight for point in goodputs)
+    if measured_s:
+        computing_s = sum((point.value or 0.0) * point.weight for point in goodputs)
+        figures["goodput"] = f"{computing_s / measured_s:.0%}"
     if gain:
         figures["estimated speedup"] = f"{gain.factor:.2f}x"
     return figures

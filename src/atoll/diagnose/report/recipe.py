@@ -15,7 +15,7 @@ _SHOWN = (
     *("steps", "epochs", "batch", "lr", "min_lr*", "warmup", "schedule", "sweep"),
     *("optimizer", "adam_*", "muon_*", "zo_epsilon", "weight_decay", "clip"),
     *("lora", "lora_*", "rslora", "dora", "train_embeddings", "metric", "patience"),
-    *("dtype", "layout", "sync", "sync_*", "outer_*", "seed"),
+    *("dtype", "layout", "pool", "pool_codec", "sync", "sync_*", "outer_*", "seed"),
 )
 _DEFAULT_CHOICE = "auto"
 

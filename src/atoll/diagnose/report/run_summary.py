@@ -1,25 +1,21 @@
 """Reads all that the report says of a run from the run's folder. A damaged file or line becomes a warning."""
 
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 from atoll.core.bounded_reads import load_toml
-from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.doctor import Diagnosis, diagnose
 from atoll.diagnose.entries import Count, Name, Seconds
-from atoll.diagnose.log import jsonl_lines
+from atoll.diagnose.log import read_lines
 from atoll.diagnose.report.recipe import recipe_of, without_folders
 from atoll.scoring import stored
 
-T = TypeVar("T")
 _NUM_SAMPLE_GROUPS = 3
 _NUM_COMPLETIONS = 5
 _MAX_OTHER_CURVES = 64
@@ -141,7 +137,7 @@ def read_run_summary(run: Path) -> ReportedRun:
     diagnosis = diagnose(run)
     warnings = list(diagnosis.warnings)
     metrics = read_metrics(run / "metrics.jsonl", warnings)
-    events = list(_read_lines(run / "events.jsonl", Event, warnings))
+    events = list(read_lines(run / "events.jsonl", Event, warnings))
     if diagnosis.rounds and not metrics.losses:
         warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
     config = _read_config(run / "config.toml", warnings)
@@ -167,7 +163,7 @@ def read_run_summary(run: Path) -> ReportedRun:
 
 def read_metrics(path: Path, warnings: list[str]) -> MetricHistory:
     metrics = MetricHistory()
-    for line in _read_lines(path, _MetricsLine, warnings):
+    for line in read_lines(path, _MetricsLine, warnings):
         # A table that is saved as JSON lines gives every line all keys, so a null alone does not tell the kind.
         if line.eval_loss is not UNSET and (line.eval_loss is not None or (line.loss is UNSET or line.seconds)):
             for name, loss in (line.eval_losses or {"": line.eval_loss}).items():
@@ -200,7 +196,7 @@ def _read_other_curves(path: Path) -> dict[str, Curves]:
     """An objective may log any key, so these lines have no fixed fields. `read_metrics` warns of damage."""
     skipped = {*_BOOKKEEPING, *_MetricsLine.__struct_fields__}
     others: dict[str, Curves] = {}
-    for line in _read_lines(path, dict[str, Any], warnings=[]):
+    for line in read_lines(path, dict[str, Any], warnings=[]):
         step = line.get("step")
         if type(step) is not int or not 0 <= step <= 2**53:
             continue
@@ -242,7 +238,7 @@ def _read_completions(run: Path, results: stored.RunSummary) -> list[ComparedCom
 
 def _read_samples(path: Path, warnings: list[str]) -> list[SampledGroup]:
     """The first and the last few groups that were scored."""
-    groups = _read_lines(path, SampledGroup, warnings)
+    groups = read_lines(path, SampledGroup, warnings)
     scored = (group for group in groups if len(group.answers) == len(group.rewards) > 0)
     return [*islice(scored, _NUM_SAMPLE_GROUPS), *deque(scored, maxlen=_NUM_SAMPLE_GROUPS)]
 
@@ -255,22 +251,3 @@ def _read_config(path: Path, warnings: list[str]) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError):
         warnings.append(f"{path} cannot be read, so the model and the recipe are unknown.")
         return {}
-
-
-def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:
-    decoder = msgspec.json.Decoder(kind, strict=False)
-    num_damaged = 0
-    versions = msgspec.json.Decoder(Versioned)
-    try:
-        for line in jsonl_lines(path):
-            try:
-                check_format(path, versions.decode(line).format, LOG_FORMAT)
-                yield decoder.decode(line)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                num_damaged += 1
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        warnings.append(f"{path} cannot be read: {error.strerror}.")
-    if num_damaged:
-        warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")

@@ -39,9 +39,10 @@ class _MachineWork:
 def estimate_speedup(run: ReportedRun) -> Speedup | None:
     """None unless several machines took steps together.
 
-    Also None in `rl`, whose rollout workers record no steps, and in a federated run, whose data no machine has.
+    Also None in `rl`, whose rollout workers record no steps, in a federated run, whose data no machine has, and in
+    a pool, where no machine runs the whole model.
     """
-    if run.metrics.rewards or run.is_federated:
+    if run.metrics.rewards or run.is_federated or run.diagnosis.placements:
         return None
     machine_of = _machines(run)
     works: dict[str, _MachineWork] = defaultdict(_MachineWork)

@@ -16,6 +16,7 @@ _CAPTIONS = {
     "chosen_reward": ("Chosen responses' reward", ""),
     "rejected_reward": ("Rejected responses' reward", ""),
     "rewards": ("Each reward", "The mean of each reward function, before its weight."),
+    "stage_busy": ("Busy share", "The share of each step that each island of the pool spent computing its stage."),
     "kl": ("KL divergence", ""),
 }
 """A chart's title and note. Any other key, such as that of a user's objective, is its own title."""
