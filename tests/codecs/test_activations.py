@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from atoll.codecs.activations import FORMATS, choose_format, decode_activations, encode_activations, payload_bytes
 from atoll.core.errors import ProtocolError
 
-MAX_ERROR = {"fp32": 0.0, "bf16": 0.004, "int8": 0.012, "int4": 0.13}
-"""Relative to a token's norm. The best 4-bit quantizer of a Gaussian has 0.097 on average."""
+MAX_ERROR = {"fp32": 0.0, "bf16": 0.004, "int8": 0.012, "int4": 0.1}
+"""Relative to a token's norm."""
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 every_format = pytest.mark.parametrize("format", FORMATS)
 integer_formats = pytest.mark.parametrize("format", ["int8", "int4"])
@@ -52,13 +52,14 @@ def test_any_shape_and_type_comes_back_close_and_the_same_each_time(format, num_
     slack = 1 if values.numel() > 1000 and hidden > 30 else 3
     assert (decoded - original.float()).norm() <= slack * MAX_ERROR[format] * original.float().norm()
     if hidden > 8:
-        assert len(payload) == payload_bytes(format, num_tokens, hidden)
+        estimate = payload_bytes(format, num_tokens, hidden)
+        assert len(payload) == (pytest.approx(estimate, rel=0.02, abs=30) if format == "int4" else estimate)
 
 
 @pytest.mark.parametrize("num_tokens", [1, 7, 63, 64, 200, 2048])
 @pytest.mark.parametrize("hidden", [576, 960, 2048])
-def test_int4_takes_at_most_4_6_bits(num_tokens, hidden):
-    assert 4 <= bits_per_value(normal(num_tokens, hidden), "int4") <= 4.6
+def test_int4_takes_about_four_and_a_half_bits(num_tokens, hidden):
+    assert 4.4 <= bits_per_value(normal(num_tokens, hidden), "int4") <= (4.7 if num_tokens == 1 else 4.55)
 
 
 @integer_formats
@@ -89,6 +90,10 @@ def test_each_token_of_a_heavy_tailed_gradient_keeps_its_own_precision(format, n
     assert not round_trip(values, format)[::3].any()
     assert token_errors(values, format)[values.any(1)].max() <= MAX_ERROR[format]
     assert bits_per_value(values, format) <= 8 * payload_bytes(format, num_tokens, 576) / values.numel()
+
+
+def test_int4_has_far_less_error_than_the_best_16_levels():
+    assert token_errors(normal(512, 576), "int4").mean() < 0.65 * 0.0975
 
 
 def test_int4_does_not_shrink_a_gradient():

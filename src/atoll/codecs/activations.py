@@ -57,7 +57,7 @@ def encode_activations(values: Tensor, format: ActivationFormat) -> Tensor:
 def decode_activations(payload: Tensor, shape: Sequence[int]) -> Tensor:
     """The values in fp32 on the CPU. A payload that does not hold values of this shape raises `ProtocolError`."""
     reader = PayloadReader(payload)
-    format_index, num_tokens, hidden = _HEADER.unpack(bytes(reader.take(torch.uint8, _HEADER.size).tolist()))
+    format_index, num_tokens, hidden = _HEADER.unpack(reader.take_bytes(_HEADER.size))
     if format_index >= len(FORMATS):
         raise ProtocolError(f"A peer sent activations in the unknown format {format_index}. Install the same release.")
     if (num_tokens, hidden) != tuple(shape):
@@ -72,7 +72,7 @@ def decode_activations(payload: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def payload_bytes(format: ActivationFormat, num_tokens: int, hidden: int) -> int:
-    """The size of a payload that has no outliers and no tokens of zeros."""
+    """The size of a payload that has no outliers and no tokens of zeros. For int4 it is an estimate."""
     if format in _FLOAT_TYPES:
         return _HEADER.size + num_tokens * hidden * _FLOAT_TYPES[format].itemsize
     kinds_bytes = bits.packed_size(num_tokens, _KIND_BITS)

@@ -35,6 +35,9 @@ class PayloadReader:
         self._remaining = self._remaining[size:]
         return part
 
+    def take_bytes(self, size: int) -> bytes:
+        return self.take(torch.uint8, size).numpy().tobytes()
+
     def finish(self) -> None:
         if len(self._remaining):
             raise ProtocolError(f"A peer sent a payload that is {len(self._remaining)} bytes too long.")

@@ -1,30 +1,37 @@
-"""Quantizes the rows of a matrix to 4 or 8 bits, after making their values nearly Gaussian.
+"""Quantizes the rows of a matrix to about 4 or 8 bits, after making their values nearly Gaussian.
 
 1. Each row is divided by its root mean square, so that rows of any size count alike.
 2. A few channels are far larger than the rest. With many rows, each channel is standardized. With few rows those
    statistics would take too many bytes, and each row's largest values are sent apart instead.
 3. A fixed random rotation spreads what is left evenly over the row.
-4. Each value becomes the nearest of the levels that are best for a Gaussian (Lloyd-Max), with one scale for the row.
+4. Values are rounded to equal steps, with one scale for the row. For 4 bits they are then Huffman-coded.
 """
 
 import hashlib
+import math
+import zlib
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from atoll.codecs import bits
 from atoll.codecs.payload import PayloadReader
 from atoll.core.errors import ProtocolError
 
 _MIN_ROWS_TO_STANDARDIZE = 64
 _VALUES_PER_PEAK = 128
-_POWER = 0.5
+_SPREAD_POWER = 0.5
+"""A channel is divided by this power of its standard deviation. The square root gives the least total error."""
 _TINY = torch.finfo(torch.float32).tiny
-_GRID_STEPS = 128
-"""Values are rounded to a grid with so many steps in a standard deviation, and a table gives each step's level."""
-_GRID_RADIUS = 6 * _GRID_STEPS
-_LLOYD_MAX_4_BITS = (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6180, 2.0690, 2.7326)
+
+_INT4_BITS = 4.5
+"""For each value, with all else that the payload holds."""
+_MIN_ENTROPY_BITS = 3.75
+"""Very small matrices exceed `_INT4_BITS` rather than go below this."""
+_HUFFMAN_LOSS_BITS = 0.04
+_LENGTH_BYTES = 4
+_TABLE_BYTES = 28
+"""About what the Huffman code's table and length take."""
 
 
 def quantize(rows: Tensor, width: int) -> list[Tensor]:
@@ -38,7 +45,7 @@ def quantize(rows: Tensor, width: int) -> list[Tensor]:
     channel_parts = _standardize(rows) if len(rows) >= _MIN_ROWS_TO_STANDARDIZE else _remove_peaks(rows)
     rows = _hartley(rows.mul_(_signs(rows.shape[1])))
     codes, scales = _round_to_4_bits(rows) if width == 4 else _round_to_8_bits(rows)
-    return [norms, scales, bits.pack(codes, width), *channel_parts]
+    return [norms, scales, codes, *channel_parts]
 
 
 def dequantize(reader: PayloadReader, num_rows: int, hidden: int, width: int) -> Tensor:
@@ -46,9 +53,8 @@ def dequantize(reader: PayloadReader, num_rows: int, hidden: int, width: int) ->
         return torch.empty(0, hidden, dtype=torch.float32, device="cpu")
     norms = reader.take(torch.bfloat16, num_rows, 1).float()
     scales = reader.take(torch.bfloat16, num_rows, 1).float()
-    codes = bits.unpack(reader.take(torch.uint8, num_rows, bits.packed_size(hidden, width)), width, hidden)
-    rows = _look_up(_levels(), codes) if width == 4 else codes.float().sub_(128)
-    rows = _hartley(rows.mul_(scales)).mul_(_signs(hidden))
+    codes = _huffman_decode(reader, num_rows, hidden) if width == 4 else reader.take(torch.int8, num_rows, hidden)
+    rows = _hartley(codes.float().mul_(scales)).mul_(_signs(hidden))
     if num_rows >= _MIN_ROWS_TO_STANDARDIZE:
         _undo_standardize(rows, reader)
     else:
@@ -57,10 +63,25 @@ def dequantize(reader: PayloadReader, num_rows: int, hidden: int, width: int) ->
 
 
 def quantized_bytes(num_rows: int, hidden: int, width: int) -> int:
-    if not hidden:
+    """Exact for 8 bits. For 4 it is what the Huffman code is expected to reach."""
+    if not (num_rows and hidden):
         return 0
+    if width == 8:
+        return _side_bytes(num_rows, hidden) + num_rows * hidden
+    code_bytes = (_code_entropy(num_rows, hidden) + _HUFFMAN_LOSS_BITS) * num_rows * hidden / 8
+    return _side_bytes(num_rows, hidden) + _TABLE_BYTES + math.ceil(code_bytes)
+
+
+def _side_bytes(num_rows: int, hidden: int) -> int:
+    """Of all but the codes."""
     channel_bytes = 4 * hidden if num_rows >= _MIN_ROWS_TO_STANDARDIZE else 4 * num_rows * _num_peaks(hidden)
-    return num_rows * (4 + bits.packed_size(hidden, width)) + channel_bytes
+    return 4 * num_rows + channel_bytes
+
+
+def _code_entropy(num_rows: int, hidden: int) -> float:
+    """The bits that `_INT4_BITS` leaves for each code."""
+    side_bits = 8 * (_side_bytes(num_rows, hidden) + _TABLE_BYTES) / (num_rows * hidden)
+    return max(_INT4_BITS - _HUFFMAN_LOSS_BITS - side_bits, _MIN_ENTROPY_BITS)
 
 
 def _rms(values: Tensor, dim: int) -> Tensor:
@@ -70,7 +91,7 @@ def _rms(values: Tensor, dim: int) -> Tensor:
 def _standardize(rows: Tensor) -> list[Tensor]:
     means = rows.mean(0).bfloat16()
     rows.sub_(means.float())
-    spreads = _rms(rows, 0).clamp_(min=1e-4).pow_(_POWER).bfloat16()
+    spreads = _rms(rows, 0).clamp_(min=1e-4).pow_(_SPREAD_POWER).bfloat16()
     rows.div_(spreads.float())
     return [means, spreads]
 
@@ -114,32 +135,37 @@ def _hartley(rows: Tensor) -> Tensor:
     return spectrum.real - spectrum.imag
 
 
-@cache
-def _levels() -> Tensor:
-    positive = torch.tensor(_LLOYD_MAX_4_BITS, dtype=torch.float32, device="cpu")
-    return torch.cat([-positive.flip(0), positive])
-
-
-@cache
-def _codes_on_grid() -> Tensor:
-    grid = torch.arange(-_GRID_RADIUS, _GRID_RADIUS + 1, dtype=torch.float32, device="cpu") / _GRID_STEPS
-    return (grid[:, None] - _levels()).abs().argmin(1).to(torch.uint8)
-
-
-def _look_up(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices.int().flatten()).view(indices.shape)
-
-
 def _round_to_4_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
-    rms = _rms(rows, 1).clamp_(min=1e-12)
-    steps = (rows * (_GRID_STEPS / rms)).round_().clamp_(-_GRID_RADIUS, _GRID_RADIUS).add_(_GRID_RADIUS)
-    codes = _look_up(_codes_on_grid(), steps)
-    # With this scale the error is orthogonal to the row. The scale of least error would shrink every row by 1%.
-    overlap = (rows * _look_up(_levels(), codes)).mean(1, keepdim=True).clamp_(min=1e-12)
-    return codes, (rms.square() / overlap).bfloat16()
+    """Equal steps and a Huffman code have about a third of the error that the best 16 levels would have."""
+    # This step, in standard deviations, gives a Gaussian that entropy.
+    step = math.sqrt(2 * math.pi * math.e) / 2 ** _code_entropy(*rows.shape)
+    codes, scales = _round(rows, _rms(rows, 1) * step)
+    return _huffman_encode(codes), scales
 
 
 def _round_to_8_bits(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = (rows.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-12).bfloat16()
-    codes = (rows / scales.float()).round_().add_(128).clamp_(0, 255).to(torch.uint8)
-    return codes, scales
+    return _round(rows, rows.abs().amax(1, keepdim=True) / 127)
+
+
+def _round(rows: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    scales = steps.clamp(min=1e-12).bfloat16()
+    return rows.div_(scales.float()).round_().clamp_(-127, 127).to(torch.int8), scales
+
+
+def _huffman_encode(codes: Tensor) -> Tensor:
+    compressor = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    # Codes that lie side by side make a shorter table.
+    data = compressor.compress((codes.view(torch.uint8) ^ 128).numpy().tobytes()) + compressor.flush()
+    return torch.frombuffer(bytearray(len(data).to_bytes(_LENGTH_BYTES, "little") + data), dtype=torch.uint8)
+
+
+def _huffman_decode(reader: PayloadReader, num_rows: int, hidden: int) -> Tensor:
+    data = reader.take_bytes(int.from_bytes(reader.take_bytes(_LENGTH_BYTES), "little"))
+    decompressor = zlib.decompressobj(-zlib.MAX_WBITS)
+    try:
+        codes = decompressor.decompress(data, num_rows * hidden + 1)
+    except zlib.error as error:
+        raise ProtocolError(f"A peer sent damaged activations: {error}") from None
+    if len(codes) != num_rows * hidden or not decompressor.eof or decompressor.unused_data:
+        raise ProtocolError(f"A peer sent activations that are not {num_rows} tokens of {hidden} values.")
+    return (torch.frombuffer(bytearray(codes), dtype=torch.uint8) ^ 128).view(torch.int8).view(num_rows, hidden)
