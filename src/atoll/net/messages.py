@@ -32,6 +32,14 @@ class FileInfo(Struct, frozen=True):
     size: Count
 
 
+class FilePiece(Struct, frozen=True, array_like=True):
+    """A range of a file's bytes, and its hash."""
+
+    start: Count
+    stop: Count
+    sha256: Digest
+
+
 class Member(Struct, frozen=True):
     id: Id
     """New with each process, so that nothing said by an earlier one can count for it."""
@@ -115,6 +123,23 @@ class FileRequest(IslandMessage, frozen=True):
     offset: Count
 
 
+class OpenFiles(IslandMessage, frozen=True):
+    """Requests for files follow. It has no answer."""
+
+
+class PieceListRequest(IslandMessage, frozen=True):
+    """Say how this safetensors file is cut into pieces. The answer is a `PieceList`."""
+
+    sha256: Digest
+
+
+class RangesRequest(IslandMessage, frozen=True):
+    """Send each range of this file as `FileData`s, and then an empty one. Of a range that is not there, only that."""
+
+    sha256: Digest
+    ranges: list[tuple[Count, Count]]
+
+
 class PipeRequest(IslandMessage, frozen=True):
     """From here on, this connection carries the tensors between two members. `sender` may be one in between."""
 
@@ -164,6 +189,11 @@ class FileOffer(IslandMessage, frozen=True):
 class FileData(IslandMessage, frozen=True):
     data: bytes
     compressed: bool
+
+
+class PieceList(IslandMessage, frozen=True):
+    pieces: list[FilePiece]
+    """Empty if the file cannot be cut."""
 
 
 class Rejection(IslandMessage, frozen=True):

@@ -76,7 +76,12 @@ class Contact:
         """This machine's address on the way to the run."""
 
     def fetch(
-        self, files: Mapping[str, m.FileInfo], into: Path, on_event: OnEvent, have: Iterable[Path] = ()
+        self,
+        files: Mapping[str, m.FileInfo],
+        into: Path,
+        on_event: OnEvent,
+        have: Iterable[Path] = (),
+        parts: Mapping[str, Sequence[range]] | None = None,
     ) -> FetchResult:
         """Make `into/<name>` hold each file. What is there already, in `have` or in the cache is not sent.
 
@@ -89,7 +94,7 @@ class Contact:
         while True:
             try:
                 fetcher = FileFetcher(lambda: dial(self.address, self.token, m.TRAINING), on_event)
-                return fetcher.fetch(files, into, have)
+                return fetcher.fetch(files, into, have, parts)
             except PeerLost as error:
                 if not untried:
                     raise

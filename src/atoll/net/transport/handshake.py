@@ -24,7 +24,7 @@ from atoll.net.transport.channel import Channel, WireProtocol
 from atoll.net.transport.tls import PlainTextPeer, TlsStream
 from atoll.net.transport.token import kept_token
 
-VERSION = 7
+VERSION = 8
 """Raise it with any change to the messages of training, serving or the probe, or to their order."""
 HANDSHAKE_S = 30.0
 
