@@ -232,6 +232,10 @@ class Fleet:
         connection = result(connecting, check_donor)
         return StreamReceiver(connection, check_donor)
 
+    def dial_files(self, peer: str) -> Channel:
+        """A new connection to the `FileServer` of the island with this id. Raises `OSError`."""
+        return self.connections.connect(peer, m.OpenFiles())
+
     def wind_down(self) -> None:
         """Wait until all members have completed the last exchange. To gloo, a send is done once it is buffered."""
         with self._updating() as membership:
