@@ -42,7 +42,7 @@ def generate_first_sample(job: Job, folder: RunDirectory, device: torch.device) 
     """The starting model's completion. None if it has no weights, or cannot be run within the memory."""
     path = job.inputs.folder
     files = source.weight_files(path)
-    if not (files and all(file.exists() for file in files)):
+    if not (files and all(file.exists() for file in files)) or source.has_partial_weights(path):
         return None
     if not (job.is_qlora or unmerged_adapter(path)):
         return _complete_stock(job, folder, path, device)

@@ -29,6 +29,7 @@ from atoll.models.loading import hub, multimodal, prequantized
 from atoll.models.loading.download import fetch
 from atoll.models.loading.portable import PROCESSOR_FILES
 from atoll.models.loading.presets import PRESETS, byte_tokenizer, preset_config
+from atoll.net.files.partial import current_path, is_partial
 from atoll.quantization import weights_file
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -50,6 +51,8 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
     """
     folder = Path(model).expanduser()
     if (folder / "config.json").is_file():
+        if weights:
+            refuse_partial_weights(folder)
         files = local_files(folder) if any(folder.glob("*.[gG][gG][uU][fF]")) and not weight_files(folder) else []
         return gguf_folder(files) if files else folder
     if (folder / "model" / "config.json").is_file():
@@ -167,19 +170,18 @@ def _preset(name: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the weights. An empty list means random weights."""
-    if (folder / weights_file.NAME).exists():
-        return [folder / weights_file.NAME]
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
+    """The files that hold the weights. An empty list means random weights. In a pool, some may be partial."""
+    for name in (weights_file.NAME, "model.safetensors", "pytorch_model.bin"):
+        path = current_path(folder / name)
+        if path.exists():
+            return [path]
         index = folder / f"{name}.index.json"
-        if index.exists():
+        if name != weights_file.NAME and index.exists():
             with reading_files(f"the index of {folder}"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if any(Path(shard).suffix != Path(name).suffix or Path(shard).name != shard for shard in shards):
                 raise UserError(f"{index} names a file that is not one of the weights beside it.")
-            return [index, *(folder / shard for shard in shards)]
+            return [index, *(current_path(folder / shard) for shard in shards)]
     return linked_files(folder)
 
 
@@ -187,13 +189,27 @@ def is_quantized(folder: Path) -> bool:
     """Whether some of the stored weights are `QuantizedTensor`s, which transformers cannot load by itself."""
     if files := linked_files(folder):
         return has_quantized_tensors(files)
-    return (folder / weights_file.NAME).exists() or (
+    return current_path(folder / weights_file.NAME).exists() or (
         prequantized.is_prequantized(folder) and bool(weight_files(folder))
     )
 
 
+def has_partial_weights(folder: Path) -> bool:
+    """Whether the folder is a pool's joiner's, which has fetched only the weights of its own stages."""
+    return any(map(is_partial, weight_files(folder)))
+
+
+def refuse_partial_weights(folder: Path) -> None:
+    if has_partial_weights(folder):
+        raise UserError(
+            f"{folder} has only the weights that this machine needed as a stage of a --pool. Use the run's folder on a "
+            "machine that has the whole model, such as the first, or copy the model's safetensors files here."
+        )
+
+
 def require_weights(folder: Path) -> Path:
     """For verbs that only run a model, where random weights would give completions that mean nothing. Presets pass."""
+    refuse_partial_weights(folder)
     files = weight_files(folder)
     if absent := [file.name for file in files if not file.exists()]:
         raise UserError(f"{folder} lacks {absent[0]}, which its index names. Copy or download the model again.")
@@ -296,6 +312,7 @@ def load_model(
 ) -> Any:
     """The stock model, on the CPU, by default without a multimodal model's towers. Random weights are always fp32."""
     assert not is_quantized(folder)
+    refuse_partial_weights(folder)
     if not weight_files(folder):
         _require_no_weights(folder)
         return random_model(folder, seed, trust_remote_code, keep_towers)

@@ -20,6 +20,8 @@ from atoll.models.gguf.folder import linked_files
 from atoll.models.gguf.weights import open_gguf
 from atoll.models.loading import hub, multimodal, prequantized, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
+from atoll.models.loading.partial import missing_tensors, stored_sources
+from atoll.net.files.partial import is_partial, whole_path
 from atoll.quantization import weights_file
 
 _REOPEN_BYTES = 16 << 20
@@ -32,8 +34,13 @@ def open_weights(
     """The `state_dict` of `source.load_model`, mapped, in the files' types and only to be read.
 
     Weights that are random, converted or unpickled take disk in `scratch_folder` until the last of them is dropped.
+    Those that partial files lack are meta tensors.
     """
-    model = mapped_model(folder, mapped.MmapAllocator(scratch_folder), seed, trust_remote_code)
+    allocator = mapped.MmapAllocator(scratch_folder)
+    if source.has_partial_weights(folder):
+        model = _partly_mapped_model(folder, allocator, trust_remote_code)
+    else:
+        model = mapped_model(folder, allocator, seed, trust_remote_code)
     weights = {name: tensor.requires_grad_(False) for name, tensor in model.state_dict(keep_vars=True).items()}
     del model
     try:
@@ -50,12 +57,31 @@ def mapped_model(
     keep_towers: bool = False,
 ) -> Any:
     """`source.load_model`, with its weights left in files and in the files' types."""
+    source.refuse_partial_weights(folder)
     if not source.weight_files(folder):
         with parameters_on(allocator):
             return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code, keep_towers=keep_towers)
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
     with source.reading_files(f"the weights in {folder}"), parameters_on(allocator):
         return _from_stored(empty, folder, stored_tensors(folder, allocator), keep_towers)
+
+
+def _partly_mapped_model(folder: Path, allocator: mapped.MmapAllocator, trust_remote_code: bool) -> Any:
+    empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
+    with source.reading_files(f"the weights in {folder}"):
+        stored = stored_tensors(folder)
+        # A weight that is joined from several tensors is missing as a whole.
+        for names in stored_sources(empty, stored).values():
+            if any(stored[name].is_meta for name in names):
+                stored |= {name: _as_meta(stored[name]) for name in names}
+        with parameters_on(allocator):
+            return _from_stored(empty, folder, stored)
+
+
+def _as_meta(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, QuantizedTensor):
+        return tensor.with_blocks(tensor.blocks.to("meta"))
+    return tensor.to("meta")
 
 
 def resident_model(folder: Path, dtype: torch.dtype, seed: int = 0, trust_remote_code: bool = False) -> Any:
@@ -163,13 +189,22 @@ def _has_tied_head(model: Any) -> bool:
 
 
 def stored_tensors(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
-    """The tensors of a model's files, by their names there. A quantized weight is one tensor, however it is stored."""
+    """The tensors of a model's files, by their names there. A quantized weight is one tensor, however it is stored.
+
+    Those that partial files lack are meta tensors, so that their holes cannot be read as zeros.
+    """
     if gguf_files := linked_files(folder):
         return open_gguf(gguf_files)
-    tensors: dict[str, Tensor] = {}
     files = source.weight_files(folder)
+    missing = missing_tensors(filter(is_partial, files))
+    tensors = _open_files(folder, files, allocator)
+    return {name: _as_meta(tensor) if name in missing else tensor for name, tensor in tensors.items()}
+
+
+def _open_files(folder: Path, files: list[Path], allocator: mapped.MmapAllocator | None) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for path in files:
-        if path.name == weights_file.NAME:
+        if whole_path(path).name == weights_file.NAME:
             return weights_file.open_quantized(path)
         if path.suffix == ".safetensors":
             tensors |= open_tensors(path)

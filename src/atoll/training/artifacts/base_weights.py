@@ -29,7 +29,8 @@ class OpenBaseWeights:
     def __init__(self, job: Job, stack: ExitStack) -> None:
         # Only Linux can open a file anew by its descriptor. Elsewhere the export finds the base model by its name.
         is_held = sys.platform == "linux" and needs_base(job.config, job.inputs.model_config)
-        paths = source.weight_files(job.inputs.folder) if is_held else []
+        is_whole = not source.has_partial_weights(job.inputs.folder)
+        paths = source.weight_files(job.inputs.folder) if is_held and is_whole else []
         self._files = {path.name: stack.enter_context(path.open("rb")) for path in paths}
         self._versions = [_size_and_mtime(file) for file in self._files.values()]
 
@@ -44,10 +45,12 @@ def assemble_base(
     folder: RunDirectory, scratch: Path, open_weights: OpenBaseWeights | None = None, moved_to: str | None = None
 ) -> Path:
     """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
-    if source.weight_files(folder.base):
+    if source.weight_files(folder.base) and not source.has_partial_weights(folder.base):
         return folder.base
     weights = open_weights.paths() if open_weights else {}
     if not weights:
+        if not moved_to or source.is_quantized(folder.base):
+            source.refuse_partial_weights(folder.base)
         base = _find_base(folder, moved_to)
         companions = [base / name for name in COMPANION_FILES if (base / name).is_file()]
         weights = {path.name: path for path in [*source.weight_files(base), *companions]}

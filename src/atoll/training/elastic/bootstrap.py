@@ -13,6 +13,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import write_text
 from atoll.core.owned_files import read_record
 from atoll.models.loading import source
+from atoll.net.files.partial import whole_path
 from atoll.net.membership.connections import PeerConnections
 from atoll.scoring.prompts import store_prompts
 from atoll.training.artifacts.run_directory import RunDirectory
@@ -86,6 +87,10 @@ class Bootstrap:
     on_loaded: Callable[[], None] = lambda: None
     """Called once the model is loaded and the checkpoint restored."""
 
+    def __post_init__(self) -> None:
+        if not self.job.config.pool:
+            source.refuse_partial_weights(self.job.inputs.folder)
+
     @property
     def is_open(self) -> bool:
         """Whether islands of other machines may take part."""
@@ -94,7 +99,7 @@ class Bootstrap:
     def files(self) -> dict[str, Path]:
         """The files that a joiner needs, by their names in its run folder."""
         job = self.job
-        weights = source.weight_files(self.job.inputs.folder)
+        weights = [whole_path(path) for path in source.weight_files(job.inputs.folder)]
         if any(path.suffix == ".bin" for path in weights):
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
         base = self.first_folder.base

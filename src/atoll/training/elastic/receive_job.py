@@ -21,6 +21,7 @@ from atoll.models.loading import hub, source
 from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.chat_template import read_chat_template
 from atoll.models.loading.save import save_random_model
+from atoll.net.files.partial import discard_partial_files
 from atoll.net.membership.contact import Contact
 from atoll.net.messages import FileOffer
 from atoll.quantization import weights_file
@@ -29,6 +30,7 @@ from atoll.scoring.prompts import load_prompts
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.artifacts.run_start import RunStart
 from atoll.training.elastic.bootstrap import PROMPTS_FILE, JoinConfig
+from atoll.training.elastic.partial_weights import can_fetch_in_part, ranges_for_loading
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.job.metric_prompts import with_metric_prompts
 from atoll.training.job.teacher import open_teacher
@@ -196,7 +198,13 @@ def _fetch_files(
         if join_config.random:
             save_random_model(folder.base, random_weights, config.seed, config.trust_remote_code)
         rest = {name: info for name, info in files.items() if name not in small}
-        fetched.append(fetch(rest, have=[*have, *random_weights.iterdir()]))
+        in_part = [name for name in base_files if can_fetch_in_part(config, folder.base, Path(name).name)]
+        fetched.append(fetch(rest, have=[*have, *random_weights.iterdir()], parts=dict.fromkeys(in_part, ())))
+    discard_partial_files(folder.base, keep=[Path(name).name for name in in_part])
+    if source.has_partial_weights(folder.base):
+        needed = {f"base/{path.name}": ranges for path, ranges in ranges_for_loading(config, folder.base).items()}
+        parts = {name: ranges for name, ranges in needed.items() if not (folder.path / name).exists()}
+        fetched.append(fetch({name: files[name] for name in parts}, parts=parts))
     received = sum(result.bytes_received for result in fetched)
     reused = sum(result.bytes_reused for result in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
