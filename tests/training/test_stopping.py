@@ -139,7 +139,9 @@ def test_a_stop_does_not_wait_for_the_compiler(start):
     ],
 )
 def test_a_stop_outside_training_exits_cleanly(target, start, train, tmp_path):
-    stopped = start(prepare=[hanging_in(target)], steps=2, sample="Say").wait(143)
+    # Data that an earlier test has put in the token cache would not be read.
+    environment = {"ATOLL_CACHE": str(tmp_path / "cache")} if target.startswith("atoll.data") else None
+    stopped = start(prepare=[hanging_in(target)], environment=environment, steps=2, sample="Say").wait(143)
     assert "atoll: stopped." in stopped.errors
     assert not list(tmp_path.rglob(".partial-*"))
     assert results(train(steps=2)) == results(train("clean", steps=2))
