@@ -33,6 +33,10 @@ def _in_words(result: dict[str, Any]) -> str:
         paragraphs.append(_cleaning_in_words(result["cleaning"]))
     if "example" in result:
         paragraphs.append(_dry_run_in_words(result))
+    if result.get("comparison"):
+        from atoll.planning.text import format_comparison
+
+        paragraphs.append(format_comparison(result["comparison"]))
     if "overlap" in result and "overlap" not in result.get("cleaning", {}).get("removed", {}):
         paragraphs.append("\n".join(_rows_in_words("Training rows in the evaluation data too", result["overlap"])))
     paragraphs += [f"Warning: {warning}" for warning in result["warnings"]]

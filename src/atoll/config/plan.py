@@ -65,6 +65,16 @@ class PlanConfig(TrainConfig, PlannerOptions):
         shared = {option: getattr(self, option) for option in option_names(TrainConfig)}
         return make(TrainConfig, shared | {"batch": self.batch or TrainConfig.batch, "hardware": None} | changes)
 
+    def without_pool(self) -> "PlanConfig":
+        """The same job on islands that each hold the whole model. A pool's `min_islands` counts its stages' holders."""
+        min_islands = None if self.pool else self.min_islands
+        return dataclasses.replace(self, pool=False, pool_codec="auto", pool_stages=None, min_islands=min_islands)
+
+    def without_sync(self) -> "PlanConfig":
+        """The same job for a single island."""
+        names = [option for option in option_names(TrainConfig) if option.startswith(("sync", "outer"))]
+        return dataclasses.replace(self, min_islands=None, **{name: getattr(TrainConfig, name) for name in names})
+
     @model_validator(mode="after")
     def _check_plan(self) -> "PlanConfig":
         combinations.check(combinations.PLANNING, self)

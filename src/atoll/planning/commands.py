@@ -1,4 +1,4 @@
-"""The options that make `train` do what was planned, and the commands that start it."""
+"""The options that make `train` or `serve` do what was planned, and the commands that start it."""
 
 import math
 import shlex
@@ -10,18 +10,22 @@ from typing import Any
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig
+from atoll.diagnose.report.units import count
 from atoll.models.loading.preset_shapes import PRESETS
 from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.fleet import PlannedFleet, PlannedIsland
-from atoll.planning.hardware.machines import MachineGroup
+from atoll.planning.hardware.machines import Cluster, Machine, MachineGroup
 from atoll.planning.search import CHUNKED_SCHEDULES, LayoutSearch
 from atoll.training.executors.sharded.flags import LAYOUT_OPTIONS
 from atoll.training.micro_batches import wanted_micro_batches
 
 TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
+API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
+SERVER_ADDRESS = "0.0.0.0:8000"
+SERVER_TO_JOIN = "FIRST:8000"
 _PORT = 7700
 _DATA_PLACEHOLDER = "YOUR_DATA"
-_SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
+_SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands", "pool", "pool_codec", "pool_stages")
 _JOINER_OPTIONS = (
     "dtype",
     "kernels",
@@ -92,6 +96,65 @@ def train_commands(config: PlanConfig, work: StepWorkload, fleet: PlannedFleet, 
     return "\n".join(lines)
 
 
+def island_per_device_commands(config: PlanConfig, cluster: Cluster, filled_in: dict[str, Any]) -> str:
+    """Every device is an island, and `train` fits each into its memory. One line for each kind of machine."""
+    given = _given_options(config)
+    listen = config.listen or f"0.0.0.0:{_PORT}"
+    first = cluster.groups[0]
+    options = given | filled_in | {"listen": listen, "min_islands": cluster.devices}
+    joining = {"join": f"FIRST:{listen.rpartition(':')[2]}"} | {
+        name: given[name] for name in _JOINER_OPTIONS if name in given
+    }
+    lines = [TOKEN_LINE]
+    for group in cluster.groups:
+        machine = group.machine
+        for num_nodes, num_islands in _nodes_of(group):
+            local = _threads(machine) | ({"islands": num_islands} if num_islands > 1 else {})
+            num_joiners = num_nodes
+            if len(lines) == 1:
+                lines.append(f"atoll train {as_flags(options | local)}  # on the first machine of {machine}")
+                num_joiners -= 1
+            if num_joiners:
+                where = count(num_joiners, "more machine" if group is first else "machine")
+                lines.append(f"atoll train {as_flags(joining | local)}  # on {where} of {machine}")
+    return "\n".join(lines)
+
+
+def one_device_command(config: PlanConfig, machine: Machine, filled_in: dict[str, Any]) -> str:
+    """A device that offloads what does not fit."""
+    options = _given_options(config) | filled_in | _threads(machine)
+    # On an accelerator, --memory would limit the host.
+    if machine.is_cpu and not config.memory and config.compile != "always":
+        options["memory"] = memory_flag(machine)
+    return f"atoll train {as_flags(options)}"
+
+
+def memory_flag(machine: Machine) -> str:
+    return f"{int(machine.memory_bytes / 1e6)}MB"
+
+
+def pool_options(config: PlanConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {"pool": True}
+    if config.pool_codec != "auto":
+        options["pool_codec"] = config.pool_codec
+    if config.pool_stages and not config.requests:
+        options["pool_stages"] = config.pool_stages
+    return options
+
+
+def served_model_options(config: PlanConfig) -> dict[str, Any]:
+    return {
+        "model": config.model,
+        **{name: getattr(config, name) for name in ("quantize", "quantize_size", "calibrate", "calibrate_tokens")},
+        "dtype": None if config.dtype == "auto" else config.dtype,
+        "cache_dtype": None if config.cache_dtype == "auto" else config.cache_dtype,
+    }
+
+
+def serve_line(options: dict[str, Any]) -> str:
+    return f"atoll serve {as_flags({name: value for name, value in options.items() if value})}"
+
+
 def as_flags(options: dict[str, Any]) -> str:
     words = []
     for name, value in options.items():
@@ -119,6 +182,10 @@ def _given_options(config: PlanConfig) -> dict[str, Any]:
     if not config.data and config.model not in PRESETS:
         given["data"] = _DATA_PLACEHOLDER
     return given
+
+
+def _threads(machine: Machine) -> dict[str, Any]:
+    return {"threads": machine.threads} if machine.threads else {}
 
 
 def _local_islands(member: PlannedIsland) -> dict[str, Any]:

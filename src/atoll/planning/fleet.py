@@ -93,6 +93,19 @@ def rank_fleets(
     return fitting or [min(fleets, key=lambda fleet: fleet.tightest.memory_share)]
 
 
+def machines_as_islands(config: PlanConfig, work: StepWorkload, cluster: Cluster, batch: int) -> PlannedFleet | None:
+    """The fastest fleet in which each machine is an island. None unless each holds the model in memory."""
+    sizes = [min(group.machine.devices, group.devices) for group in cluster.groups]
+    fleets = _plan_partition(config, work, cluster, _partition(cluster, sizes), batch, None)
+    fitting = [fleet for fleet in fleets if fleet.tightest.fits and fleet.exchange]
+    return min(fitting, key=lambda fleet: fleet.seconds, default=None)
+
+
+def fleet_of(config: PlanConfig, work: StepWorkload, cluster: Cluster, members: list[PlannedIsland]) -> PlannedFleet:
+    fleet_config = _fleet_config(config, sum(member.replicas for member in members))
+    return PlannedFleet(tuple(members), _exchange(fleet_config, work, cluster, members))
+
+
 def share_batch(batch: int, speeds: list[float], counts: list[int]) -> list[int]:
     """The most samples that an island of each kind takes, so that the last finishes soonest. Each has at least one."""
     total_speed = sum(speed * count for speed, count in zip(speeds, counts, strict=True))
@@ -134,7 +147,7 @@ def _candidate_partitions(config: PlanConfig, cluster: Cluster, may_divide: bool
         is_slow = any(group.machine.inter_node.bytes_per_s < _FAST_NETWORK for group in groups)
         machine_sizes = [min(group.machine.devices, group.devices) for group in groups]
         are_whole = all(group.devices % size == 0 for group, size in zip(groups, machine_sizes, strict=True))
-        num_machines = sum(group.machines for group in groups)
+        num_machines = cluster.num_machines
         if (is_slow or config.faults or not may_be_alone) and are_whole and len(groups) < num_machines <= _MAX_ISLANDS:
             partitions.append(_partition(cluster, machine_sizes))
         if may_be_alone and len(groups) > 1 and not config.devices:

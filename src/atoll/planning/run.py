@@ -35,7 +35,9 @@ def run(config: PlanConfig) -> dict[str, Any]:
     model = Path(config.model).expanduser()
     if model.is_file() and model.name != "config.json" and not is_gguf(model):
         result["notes"].append("To run the command, give --model the model's folder or hub name.")
-    if config.timeline:
+    if config.timeline and not result["plans"]:
+        result["notes"].append("No layout fits, so no --timeline is drawn.")
+    elif config.timeline:
         timeline = Path(config.timeline).expanduser()
         require_replaceable(timeline, _TIMELINE_OPENING, "--timeline")
         try:

@@ -12,10 +12,19 @@ from atoll.config.serve import DEFAULT_BATCH_TOKENS, EngineConfig
 from atoll.core.errors import UserError
 from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.diagnose.report.units import count, duration, size
-from atoll.planning.commands import TOKEN_LINE, as_flags
+from atoll.planning.commands import (
+    API_KEY_LINE,
+    SERVER_ADDRESS,
+    SERVER_TO_JOIN,
+    TOKEN_LINE,
+    serve_line,
+    served_model_options,
+)
+from atoll.planning.compare.result import should_compare, without_plans
+from atoll.planning.compare.serving import compare_serving
 from atoll.planning.cost.serving import ReplicaCost
 from atoll.planning.hardware.find import find_cluster
-from atoll.planning.hardware.machines import Machine
+from atoll.planning.hardware.machines import Cluster, Machine
 from atoll.planning.shape import ModelShape
 from atoll.planning.simulate.requests import ServingOutcome, simulate_replica
 from atoll.planning.simulate.timeline import Track
@@ -23,7 +32,6 @@ from atoll.planning.traces import TracedRequest, read_requests
 from atoll.serving.kv_cache.block_pool import blocks_for
 from atoll.serving.scheduler.base import SchedulerLimits
 
-_API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
 _DEFAULT_TTFT_S = 2.0
 _DEFAULT_TPOT_S = 0.1
 _ATTAINMENT = 0.9
@@ -150,12 +158,7 @@ class _ReplicaSearch:
 
     def _is_met_alone(self, replica: ReplicaCost, request: TracedRequest) -> bool:
         """Whether the request meets both targets if it has the replica to itself."""
-        prompt = request.prompt_tokens
-        keys = replica.shape.keys_at(prompt)
-        num_chunks = -(-prompt // DEFAULT_BATCH_TOKENS)
-        chunk_s = replica.stage_s(prompt // num_chunks, keys / 2, prompt * keys / 2 / num_chunks)
-        ttft_s = (num_chunks + replica.pp - 1) * chunk_s
-        tpot_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)
+        ttft_s, tpot_s = replica.alone_s(request.prompt_tokens)
         return ttft_s <= self.ttft_s and tpot_s <= self.tpot_s
 
 
@@ -183,38 +186,46 @@ def plan_serving(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any],
     assert config.requests
     notes: list[str] = []
     requests = read_requests(config.requests, notes)
-    machine = _find_machine(config, notes)
+    cluster = _find_cluster(config, notes)
+    machine = cluster.groups[0].machine
     if num_too_long := sum(request.total_tokens > shape.max_positions for request in requests):
         notes.append(
             f"{count(num_too_long, 'request')} had to be cut to the model's {shape.max_positions:,} positions."
         )
         requests = [_truncate(request, shape.max_positions) for request in requests]
 
-    replicas = _candidates(config, shape, machine, _kv_blocks_per_request(requests))
+    num_kv_blocks = _kv_blocks_per_request(requests)
+    comparison = None
+    if config.hardware and config.devices and (len(cluster.groups) == 1 or config.devices < cluster.devices):
+        cluster = find_cluster(config, config.devices)
+    if should_compare(config, cluster):
+        comparison = compare_serving(config, shape, cluster, requests, num_kv_blocks)
+    result = {"hardware": machine.name, "requests": len(requests), "trace_seconds": requests[-1].time_s, "notes": notes}
+    try:
+        replicas = _candidates(config, shape, machine, num_kv_blocks)
+    except UserError as error:
+        return result | without_plans(config, comparison, str(error)), {}
     if not machine.is_cpu and any(replica.size > 1 for replica in replicas):
         notes.append(f"A replica's devices talk through sockets, at an assumed {size(machine.socket.bytes_per_s)}/s.")
     search = _ReplicaSearch(requests, config.ttft or _DEFAULT_TTFT_S, config.tpot or _DEFAULT_TPOT_S)
     trials = search.cheapest(replicas, config)
-    result = {
-        "hardware": machine.name,
-        "requests": len(requests),
-        "trace_seconds": requests[-1].time_s,
+    result |= {
         "plans": [_describe(config, search, trial) for trial in trials[: config.top]],
         "why": _explain(search, trials[0]),
-        "notes": notes,
+        "comparison": comparison,
     }
     track = Track("first stage", trials[0].outcome.batches[:_MAX_DRAWN_BATCHES])
     return result, {"The batches of one replica": [track]}
 
 
-def _find_machine(config: PlanConfig, notes: list[str]) -> Machine:
+def _find_cluster(config: PlanConfig, notes: list[str]) -> Cluster:
     degrees = config.degrees or Degrees()
     if degrees.sharers > 1:
         raise UserError("A plan for serving takes dp, tp and pp in --layout.")
-    groups = find_cluster(config, None if config.hardware else degrees.size // degrees.dp).groups
-    if len(groups) > 1:
-        notes.append(f"Serving is planned on the first kind of machine, {groups[0].machine.name}.")
-    return groups[0].machine
+    cluster = find_cluster(config, None if config.hardware else degrees.size // degrees.dp)
+    if len(cluster.groups) > 1:
+        notes.append(f"Serving is planned on the first kind of machine, {cluster.groups[0].machine.name}.")
+    return cluster
 
 
 def _truncate(request: TracedRequest, max_positions: int) -> TracedRequest:
@@ -313,32 +324,20 @@ def _serve_commands(config: PlanConfig, search: _ReplicaSearch, trial: _Trial) -
     per_machine = min(max(machine.devices // replica.size, 1), trial.num_replicas)
     layout = Degrees(dp=per_machine, tp=replica.tp, pp=replica.pp)
     local = {"layout": str(layout) if layout.size > 1 else None, "threads": machine.threads}
-    first = {
-        "model": config.model,
-        **local,
-        **{name: getattr(config, name) for name in ("quantize", "quantize_size", "calibrate", "calibrate_tokens")},
-        "dtype": None if config.dtype == "auto" else config.dtype,
-        "cache_dtype": None if config.cache_dtype == "auto" else config.cache_dtype,
-        "ttft": search.ttft_s,
-        "tpot": search.tpot_s,
-    }
+    first = served_model_options(config) | local | {"ttft": search.ttft_s, "tpot": search.tpot_s}
     if trial.devices <= machine.devices:
-        return [_serve_line(first)]
+        return [serve_line(first)]
 
-    first["listen"] = "0.0.0.0:8000"
-    lines = [TOKEN_LINE, _API_KEY_LINE]
+    first["listen"] = SERVER_ADDRESS
+    lines = [TOKEN_LINE, API_KEY_LINE]
     if replica.size > machine.devices:
         remote_ranks = replica.size - machine.devices
-        lines.append(_serve_line(first | {"remote_ranks": remote_ranks}))
-        lines.append(f"atoll serve --join FIRST:8000  # once for each of the {remote_ranks} other devices")
+        lines.append(serve_line(first | {"remote_ranks": remote_ranks}))
+        lines.append(f"atoll serve --join {SERVER_TO_JOIN}  # once for each of the {remote_ranks} other devices")
         if trial.num_replicas > 1:
             lines.append(f"# {trial.num_replicas} such servers, behind a load balancer")
     else:
         num_joiners = -(-trial.num_replicas // per_machine) - 1
-        lines.append(_serve_line(first | {"joiners": True}))
-        lines.append(f"{_serve_line({'join': 'FIRST:8000', **local})}  # on {count(num_joiners, 'more machine')}")
+        lines.append(serve_line(first | {"joiners": True}))
+        lines.append(f"{serve_line({'join': SERVER_TO_JOIN, **local})}  # on {count(num_joiners, 'more machine')}")
     return lines
-
-
-def _serve_line(options: dict[str, Any]) -> str:
-    return f"atoll serve {as_flags({name: value for name, value in options.items() if value})}"

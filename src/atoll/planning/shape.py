@@ -85,6 +85,10 @@ class ModelShape:
         in_matrices = self.num_blocks * sum(matrix.outer * matrix.inner * matrix.count for matrix in self.matrices)
         return max(self.num_parameters - in_matrices - self.embedding_and_head_weights, 0.0)
 
+    @cached_property
+    def block_weights(self) -> float:
+        return self.dense_weights(1) + self.expert_weights(1)
+
     def dense_weights(self, tp: int) -> float:
         """A rank's weights in one block, outside the experts."""
         return sum(m.outer * m.inner_shard(tp) * m.count for m in self.matrices if not m.is_expert)

@@ -12,6 +12,8 @@ from atoll.core import memory_model
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import duration, size
 from atoll.planning import commands
+from atoll.planning.compare.result import should_compare, without_plans
+from atoll.planning.compare.training import compare_training
 from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.cost.step import StepCost
 from atoll.planning.fleet import PlannedFleet, rank_fleets
@@ -53,12 +55,17 @@ def search_fleets(
 def plan_training(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
     """The result, and the panels of the best plan's timeline."""
     faults = read_faults(config.faults, config.trace_machines) if config.faults else None
+    given = config
+    config = given.without_pool()
     cluster, run, fleets = search_fleets(config, shape)
+    comparison = compare_training(given, run, cluster) if should_compare(given, cluster) else None
+    result = {"hardware": str(cluster), "devices": cluster.devices, "batch": run.batch, "seq_len": run.seq_len}
     nearest = fleets[0].tightest
     if not nearest.fits:
         shortfall = describe_shortfall(nearest)
         if not config.degrees:
-            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall} {_remedy(config, nearest)}")
+            why = f"No layout fits {cluster}. The nearest is {shortfall} {_remedy(config, nearest)}"
+            return result | {"steps": run.steps, "notes": run.notes} | without_plans(given, comparison, why), {}
         run.notes.append(f"It does not fit: {shortfall}")
 
     plans = _describe_all(config, run, fleets, faults)
@@ -70,17 +77,16 @@ def plan_training(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any]
             )
     best = plans[0]
     run.notes.extend(_remarks(config, run, cluster, best))
+    if comparison and comparison["fastest"] and best.fleet.seconds < 0.95 * comparison["options"][0]["seconds"]:
+        run.notes.append("The best plan is faster than a pool, replicas or one machine, which are compared too.")
     ranked = [plan.description for plan in plans[: config.top]]
     _, optimizer_steps = _step_counts(config, run, best.fleet)
-    result = {
-        "hardware": str(cluster),
-        "devices": cluster.devices,
-        "batch": run.batch,
-        "seq_len": run.seq_len,
+    result |= {
         "steps": optimizer_steps,
         "plans": ranked,
         "why": explain_ranking(ranked),
         "notes": run.notes,
+        "comparison": comparison,
     }
     return result, _timeline_panels(best) if config.timeline else {}
 
@@ -110,7 +116,7 @@ def _remedy(config: PlanConfig, cost: StepCost) -> str:
         return "Try devices with more memory, more --devices, or a shorter --seq-len."
     devices = math.ceil(cost.setup.degrees.size * cost.memory.state / (cost.limit_bytes - unshardable_bytes))
     lora = "" if config.lora else ", or --lora"
-    return f"Try about {devices:,} such devices{lora}. One process can also train from disk, which is not planned."
+    return f"Try about {devices:,} such devices{lora}. One process can also train from disk."
 
 
 def _describe_all(

@@ -47,7 +47,7 @@ class OrderSearch:
 
     def bytes_left_over(self) -> float:
         """The bytes that find no place when every machine holds a stage of its own, as far as the search can tell."""
-        groups = [(index,) for index in self.members + self._ends_only[:1]]
+        groups: list[Group] = [(index,) for index in self.members + self._ends_only[:1]]
         if not groups:
             return self.cutter.model.ends_bytes + sum(self.cutter.model.block_bytes)
         if len(groups) <= _MAX_EXHAUSTIVE:

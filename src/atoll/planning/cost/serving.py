@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from atoll.config.serve import DEFAULT_BATCH_TOKENS
 from atoll.core import memory_model
 from atoll.kernels.reference.kv_pages import CACHE_DTYPES, page_tensors
 from atoll.planning.hardware.machines import Machine, NetworkLink
@@ -32,6 +33,10 @@ class ReplicaCost:
         """On the first rank, which also holds the embedding and the head."""
         in_layers = self.stage_layers * (self._dense_weights + self._expert_weights)
         return memory_model.frozen_weight_bytes(in_layers + self.shape.embedding_and_head_weights, self._itemsize)
+
+    @property
+    def embedding_and_head_bytes(self) -> float:
+        return memory_model.frozen_weight_bytes(self.shape.embedding_and_head_weights, self._itemsize)
 
     @cached_property
     def kv_block_bytes(self) -> int:
@@ -65,6 +70,15 @@ class ReplicaCost:
             num_rounds = 1 if self.tp == 2 else 2
             layer_s += 2 * num_rounds * (link.latency_s + (self.tp - 1) * hidden_bytes / link.bytes_per_s)
         return self.stage_layers * layer_s
+
+    def alone_s(self, prompt: int) -> tuple[float, float]:
+        """The time to the first token and for each later one, for a request that has the replica to itself."""
+        keys = self.shape.keys_at(prompt)
+        num_chunks = -(-prompt // DEFAULT_BATCH_TOKENS)
+        chunk_s = self.stage_s(prompt // num_chunks, keys / 2, prompt * keys / 2 / num_chunks)
+        ttft_s = (num_chunks + self.pp - 1) * chunk_s
+        tpot_s = self.pp * (self.stage_s(1, keys, keys) + self.hop_s(1)) + self.head_s(1)
+        return ttft_s, tpot_s
 
     def head_s(self, num_logits: int) -> float:
         if not num_logits:

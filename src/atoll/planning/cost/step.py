@@ -181,6 +181,11 @@ def balance_stages(
     return tuple(stages)
 
 
+def update_bytes_per_weight(work: StepWorkload) -> float:
+    """The gradient is cleared, measured and read. The weights and the optimizer state are read and written."""
+    return FP32_BYTES * (3 + 2 * (1 + work.num_optimizer_states))
+
+
 def _pipeline_ranks(work: StepWorkload, island: IslandHardware, setup: Setup, tokens: float) -> list[_PipelineRank]:
     ranks: list[_PipelineRank] = []
     for index, machine in enumerate(island.pipeline_machines(setup.degrees.pp)):
@@ -282,8 +287,7 @@ def _optimizer_s(work: StepWorkload, setup: Setup, machine: Machine, num_blocks:
         num_weights = work.num_trainable / degrees.tp / degrees.pp
     else:
         num_weights = num_blocks * (shape.dense_weights(degrees.tp) + shape.expert_weights(degrees.tp) / degrees.ep)
-    # The gradient is cleared, measured and read. The weights and the optimizer state are read and written.
-    bytes_per_weight = FP32_BYTES * (3 + 2 * (1 + work.num_optimizer_states)) / degrees.sharers
+    bytes_per_weight = update_bytes_per_weight(work) / degrees.sharers
     if setup.gradient_shards < degrees.sharers:
         bytes_per_weight += FP32_BYTES / setup.gradient_shards
     matmul_s = work.update_flops / degrees.size / machine.matmul_flops

@@ -115,6 +115,10 @@ class Cluster:
     def devices(self) -> int:
         return sum(group.devices for group in self.groups)
 
+    @property
+    def num_machines(self) -> int:
+        return sum(group.machines for group in self.groups)
+
     def __str__(self) -> str:
         return " and ".join(f"{group.devices:,} x {group.machine}" for group in self.groups)
 
