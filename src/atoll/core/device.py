@@ -251,3 +251,10 @@ def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3
         synchronize(device)
         times.append(clock() - start)
     return min(times[1:])
+
+
+def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of a few large matmuls. It takes a fraction of a second."""
+    size = 768 if device.type == "cpu" else 4096
+    square = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / best_seconds(lambda: square @ square, device, repeats=10)

@@ -124,8 +124,12 @@ class SyncChooser:
 
     def _average_over_islands(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            # Through a copy, which a lost peer can spoil at no cost.
-            if tensor.is_floating_point():
-                tensor.copy_(self._link.all_reduce(tensor / self._link.size).wait())
-            else:  # Quantized state has no mean, so all take the first island's.
-                tensor.copy_(self._link.send(tensor.clone(), 0, range(1, self._link.size)).wait())
+            average_over(self._link, tensor)
+
+
+def average_over(link: Link, tensor: Tensor) -> None:
+    """In place, but through a copy, which a lost peer can spoil at no cost."""
+    if tensor.is_floating_point():
+        tensor.copy_(link.all_reduce(tensor / link.size).wait())
+    else:  # Quantized state has no mean, so all take the first island's.
+        tensor.copy_(link.send(tensor.clone(), 0, range(1, link.size)).wait())

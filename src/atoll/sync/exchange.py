@@ -30,6 +30,8 @@ from atoll.sync.rounds.takeover import Takeover
 from atoll.sync.rounds.worker import RoundWorker
 from atoll.sync.work import Interrupted, StepWork
 
+Sharing = Literal["takeover", "speed", "equal"]
+
 _CHECK_EVERY = 20
 _MAX_LAG = 256
 _ROUNDING = 2.0**-22
@@ -68,7 +70,7 @@ class Exchange:
         in_flight: InFlightMessages,
         work: StepWork,
         wanted: SyncSettings | None,
-        sharing: Literal["takeover", "speed", "equal"],
+        sharing: Sharing,
         announce: Callable[[SyncSettings, str], None],
         on_stall: Callable[[int, list[int]], None],
     ) -> None:
@@ -217,6 +219,9 @@ class Exchange:
             if step > committed or (isinstance(arrival, Pending) and not arrival.succeeded):
                 break
             self._due_reports.append(self._decode(step, arrival))
+
+    def pause(self, run_s: float) -> None:
+        """The generation ends in order, before the run does. Messages in flight carry over to the next."""
 
     def finish(self, run_s: float) -> None:
         """Leave every island with the same weights: their mean, as nearly as one more message can tell it."""

@@ -16,6 +16,7 @@ from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.executors.loaded import LoadedExecutor, describe_ceiling, describe_step
 from atoll.training.executors.local import LocalExecutor
 from atoll.training.executors.loss_scaling import LossScalingExecutor
+from atoll.training.executors.pooled.build import load_pooled
 from atoll.training.executors.sharded.build import load_sharded
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
@@ -39,7 +40,12 @@ def build_learner(
     `world` holds the ranks of a `--layout`. `scratch` is the run's folder, which also takes nameless files.
     """
     parts = parts or training_parts(job.config)
-    loaded = load_sharded(job, world, scratch) if world else _load_in_one_process(job, device, scratch, parts)
+    if job.config.pool:
+        loaded = load_pooled(job, device, scratch)
+    elif world:
+        loaded = load_sharded(job, world, scratch)
+    else:
+        loaded = _load_in_one_process(job, device, scratch, parts)
     executor = parts.gradient_estimator(job, loaded.executor)
     if pick_dtype(job.config.dtype, world.device if world else device) == torch.float16:
         executor = LossScalingExecutor(executor, is_sweep=bool(job.config.sweep))

@@ -28,9 +28,15 @@ def has_held_out_samples(job: Job) -> bool:
 
 
 def evaluate(
-    state: TrainState, link: Link, step: int, pulse: Callable[[bool], None], check: Callable[[], None], is_final: bool
+    state: TrainState,
+    link: Link,
+    sample_ranks: Sequence[int],
+    step: int,
+    pulse: Callable[[bool], None],
+    check: Callable[[], None],
+    is_final: bool,
 ) -> None:
-    """All islands call it together. In a sweep, `eval_loss` is the best run's.
+    """All islands call it together, and `sample_ranks` take the samples. In a sweep, `eval_loss` is the best run's.
 
     An evaluation that `check` cuts short leaves no line, so the resumed run begins with it.
     """
@@ -39,9 +45,11 @@ def evaluate(
     start = time.perf_counter()
     corpus, held_out = job.held_out
     samples = list(held_out)
-    index = job.index if job.is_federated else link.rank
-    size = job.config.islands if job.is_federated else link.size
-    groups = _own_groups(job, corpus, samples, index, size)
+    groups = []
+    if job.is_federated:
+        groups = _own_groups(job, corpus, samples, job.index, job.config.islands)
+    elif link.rank in sample_ranks:
+        groups = _own_groups(job, corpus, samples, sample_ranks.index(link.rank), len(sample_ranks))
     weight = learner.source.evaluation_weight(corpus, [row for group in groups for row in group])
     # For each run of a sweep: the weight by which its loss is divided, its loss, and the sums of its metrics.
     sums = np.zeros((len(job.variants), 2 + len(learner.metric_sums)))
@@ -49,6 +57,7 @@ def evaluate(
     for group in groups:
         pulse(learner.warming_up)
         sums[:, 1] += learner.evaluate(corpus, group, check, sums[:, 2:])
+    learner.executor.finish_passes(check)
     sums = torch.stack(link.all_gather(torch.from_numpy(sums).flatten()).wait()).sum(0).view(sums.shape).numpy()
     count = float(sums[0, 0])
     totals = sums[:, 1].tolist()

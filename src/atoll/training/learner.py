@@ -170,7 +170,7 @@ class Learner:
     def warm_up(self) -> None:
         """Before joining a run that is under way, do whatever would make a first step slow. Gradients may change."""
         self._may_compile = False  # All islands would wait for this one's gain.
-        batch = self.source.warm_up_batch() if self.warming_up else None
+        batch = self.source.warm_up_batch() if self.warming_up and not self._job.config.pool else None
         if batch:
             runner = self._runner(self.optimizer.params_for(1), ignore)
             batch = self.executor.warm_up_samples(batch)

@@ -10,7 +10,6 @@ from atoll.core.errors import AtollError, PeerLost
 from atoll.net.collectives.link import Link
 from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Proposal
-from atoll.sync.exchange import Exchange
 from atoll.sync.presets import SyncSettings
 from atoll.sync.reports import FleetRequest
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
@@ -59,10 +58,12 @@ class TrainingLoop:
         self._link = link
         self._members = proposal.members
         self._start = reconciled.start
-        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, link)
+        self._sample_ranks = reconciled.sample_ranks
+        replicas = reconciled.replica_link
+        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, replicas)
         config = state.job.config
-        self._exchange = Exchange(
-            link, state.in_flight, self._work, wanted_sync(config), config.share, self._log_sync, self._log_takeover
+        self._exchange = reconciled.make_exchange(
+            replicas, state.in_flight, self._work, wanted_sync(config), config.share, self._log_sync, self._log_takeover
         )
         self._throughput = ThroughputMeter(state.totals, state.logger, state.job.steps, telemetry.clock)
         self._step_recorder = StepRecorder(telemetry, fleet, link, proposal)
@@ -149,6 +150,8 @@ class TrainingLoop:
         is_requested = FleetRequest.CHECKPOINT in self._requests
         if is_best or is_requested or self._job.is_due(self.step, config.checkpoint_every):
             self._save(is_best)
+        if not self._is_at_end and FleetRequest.REPAIR not in self._requests:
+            self._checkpoints.after_step(self._step_s, may_send=FleetRequest.SKIP_STORE not in self._requests)
         self._state_sender.begin(self._exchange.chooser.suits)
 
     def _is_asked_to_finish(self) -> bool:
@@ -168,8 +171,12 @@ class TrainingLoop:
         self._state.fence()
         if self._is_at_end and FleetRequest.REPAIR not in self._requests:
             self._finish_run()
-        elif FleetRequest.LEAVE in self._requests and self._back_up_with_parity():
-            self._link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
+            return
+        self._exchange.pause(self._state.totals.seconds)
+        if FleetRequest.LEAVE in self._requests:
+            self._checkpoints.before_departure()
+            if self._back_up_with_parity():
+                self._link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
 
     def _finish_run(self) -> None:
         state = self._state
@@ -178,6 +185,7 @@ class TrainingLoop:
         self._logger.display.close()
         self._logger.event("finished", f"Finished step {self.step}.", **asdict(state.totals))
         self._evaluate()
+        self._checkpoints.before_finish()
         share_best_checkpoint(state, self._checkpoints, self._link, self._heartbeat)
         state.finished_at = self._job.steps
         state.reach(self.step)
@@ -261,7 +269,15 @@ class TrainingLoop:
         self._exchange.receive_reports()
         self._take_reports()
         with self._throughput.paused():
-            evaluate(self._state, self._link, self.step, self._fleet.pulse, self._stop.check_overdue, self._is_at_end)
+            evaluate(
+                self._state,
+                self._link,
+                self._sample_ranks,
+                self.step,
+                self._fleet.pulse,
+                self._stop.check_overdue,
+                self._is_at_end,
+            )
 
     def _log_sync(self, settings: SyncSettings, reason: str) -> None:
         self._logger.event("sync", f"Exchanging {settings}: {reason}.", step=self.step, choice=asdict(settings))

@@ -1,7 +1,7 @@
 """A training run on one island, from start to finish: create or join the run, train, export, and summarize."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -43,6 +43,9 @@ from atoll.training.executors.sharded.world import World
 from atoll.training.held_out_metrics import MetricEvaluator
 from atoll.training.launch.launcher import Launcher
 from atoll.training.parts import training_parts
+from atoll.training.pool.agent import PoolAgent
+from atoll.training.pool.checkpoints import PoolCheckpoints
+from atoll.training.pool.state import PoolState
 from atoll.training.result import TrainResult, trained_folder
 from atoll.training.sample import generate_first_sample, generate_sample
 from atoll.training.state import TrainState
@@ -168,7 +171,9 @@ def _train(
         recorder = stack.enter_context(TimingRecorder(bootstrap.folder, fleet, logger))
         learner, sizing, summary = task.build(bootstrap.job, device, bootstrap.folder.path, world)
         logger.event("loaded", summary, **asdict(sizing))
-        state = TrainState(bootstrap.job, bootstrap.folder, logger, device, learner, sizing)
+        state = (PoolState if config.pool else TrainState)(
+            bootstrap.job, bootstrap.folder, logger, device, learner, sizing
+        )
         # Where QLoRA spends time to save memory, freed memory must not pile up beyond the estimate either.
         limit_bytes = sizing.ceiling_bytes or (sizing.memory_bytes if sizing.kept_tokens else None)
         after_leaving.enter_context(enforce_memory_limit(limit_bytes, partial(_warn_of_peak, config, logger)))
@@ -180,7 +185,7 @@ def _train(
         step_timer = StepTimer(state.learner)
         stack.callback(step_timer.close)
         telemetry = Telemetry(recorder, step_timer, HealthMonitor(state, fleet, recorder))
-        checkpoints = CheckpointManager(state, fleet.pulse, uploader)
+        checkpoints, make_agent = _checkpoints_and_agent(state, fleet, uploader)
         state_sender = StateSender(state, fleet.pulse)
         after_leaving.callback(_wait_for_save, checkpoints)
 
@@ -195,9 +200,7 @@ def _train(
         fleet.on_follower = state_sender.serve_follower
         with launcher.stop.listening(fleet.abort_generation):
             try:
-                agent = ElasticAgent(
-                    state, fleet, checkpoints, state_sender, telemetry, launcher.stop, launcher.on_training
-                )
+                agent = make_agent(state_sender, telemetry, launcher.stop, launcher.on_training)
                 with task.running(state, fleet, telemetry, launcher.stop):
                     agent.run(launcher.must_stay)
             except Stopped as error:
@@ -212,6 +215,17 @@ def _train(
             finally:
                 state_sender.end("it has left")
                 fleet.on_follower = Fleet.refuse_follower
+
+
+def _checkpoints_and_agent(
+    state: TrainState, fleet: Fleet, uploader: Uploader | None
+) -> tuple[CheckpointManager, Callable[..., ElasticAgent]]:
+    """The agent still needs the arguments that follow the checkpoints."""
+    if isinstance(state, PoolState):
+        stage_checkpoints = PoolCheckpoints(state, fleet.pulse, uploader, fleet.member.name)
+        return stage_checkpoints, partial(PoolAgent, state, fleet, stage_checkpoints)
+    checkpoints = CheckpointManager(state, fleet.pulse, uploader)
+    return checkpoints, partial(ElasticAgent, state, fleet, checkpoints)
 
 
 def _make_fleet(

@@ -175,11 +175,14 @@ class TrainState:
         tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE_GROUP}
         return Snapshot(snapshot.step, snapshot.metadata, tensors | {"log": logs}, snapshot.slices)
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def require_within_run(self, snapshot: Snapshot) -> None:
         if snapshot.step > self.job.steps:
             raise UserError(
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.require_within_run(snapshot)
         snapshot = upgrade_snapshot(snapshot, self.job.inputs.model_config, self.job.config.trust_remote_code)
         metadata = read_metadata(snapshot)
         self.fence()
@@ -192,7 +195,7 @@ class TrainState:
         self.shares = metadata.shares
         self.learner.executor.log2_loss_scale = metadata.log2_loss_scale
         self.in_flight.restore(metadata.sync_metadata, snapshot.tensors["sync"])
-        self._restore_logs(snapshot)
+        self.restore_logs(snapshot)
 
     def _restore_tensors(self, snapshot: Snapshot) -> None:
         for group, tensors in self.learner.state().items():
@@ -207,7 +210,7 @@ class TrainState:
                     )
                 mapped.copy(tensor, saved)
 
-    def _restore_logs(self, snapshot: Snapshot) -> None:
+    def restore_logs(self, snapshot: Snapshot) -> None:
         logs = snapshot.tensors.get("log", {})
         metrics = logs.get("metrics")
         self.logger.rewind(snapshot.step, None if metrics is None else metrics.numpy().tobytes())

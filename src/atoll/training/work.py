@@ -102,7 +102,7 @@ class IslandWork:
         self._router_shape = router_totals.shape
         return torch.cat([router_totals.new_tensor(objective_totals), router_totals.flatten()])
 
-    def set_step_totals(self, step: int, totals: Tensor) -> None:
+    def set_step_totals(self, step: int, totals: Tensor | None) -> None:
         self._step_totals = {step: totals}
 
     def learn(

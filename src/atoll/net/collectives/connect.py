@@ -3,10 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,19 @@ class NcclFailed(PeerLost):
     """The members have met, but NCCL cannot connect them."""
 
 
+class _Group(NamedTuple):
+    proposal: Proposal
+    members: list[Member]
+    key: str
+    """Tells its connections from those of any other group."""
+
+    @classmethod
+    def of(cls, proposal: Proposal, ranks: Sequence[int] | None) -> "_Group":
+        if ranks is None:
+            return cls(proposal, proposal.members, proposal.generation)
+        return cls(proposal, [proposal.members[rank] for rank in ranks], f"{proposal.generation}-{ranks[0]}")
+
+
 def make_link(
     proposal: Proposal,
     own: Member,
@@ -36,11 +49,16 @@ def make_link(
     allows_nccl: bool,
     check: Check,
     pulse: Callable[[], None],
+    ranks: Sequence[int] | None = None,
 ) -> GroupLink:
-    """`device` holds this member's gradients. Raises `PeerLost` if the members cannot connect."""
-    names = [member.name for member in proposal.members]
-    rank = proposal.members.index(own)
-    local_members = [member for member in proposal.members if member.machine == own.machine]
+    """`device` holds this member's gradients. Raises `PeerLost` if the members cannot connect.
+
+    With `ranks`, it joins only those members. Others may still carry their traffic.
+    """
+    group = _Group.of(proposal, ranks)
+    names = [member.name for member in group.members]
+    rank = group.members.index(own)
+    local_members = [member for member in group.members if member.machine == own.machine]
     local_ids = [member.id for member in local_members]
     num_local_gpus = len({member.gpu for member in local_members if member.gpu})
     wants_nccl = allows_nccl and device_kind(device) == "cuda"
@@ -53,17 +71,17 @@ def make_link(
     with ExitStack() as on_failure:
         on_failure.callback(abandoned.set)
         try:
-            pipes = _open_pipes(proposal, own, connections, check, on_failure)
+            pipes = _open_pipes(group, own, connections, check, on_failure)
             store = Rendezvous(
                 len(names),
                 pipes,
-                publish=lambda key, value: connections.broadcast(Publish(proposal.generation, key, value), local_ids),
-                look_up=lambda key: connections.mailbox.take((proposal.generation, key), check_not_abandoned),
+                publish=lambda key, value: connections.broadcast(Publish(group.key, key, value), local_ids),
+                look_up=lambda key: connections.mailbox.take((group.key, key), check_not_abandoned),
             )
             on_failure.callback(store.close)
-            make_group = partial(_authenticated_group, store, rank, proposal, connections.token)
+            make_group = partial(_authenticated_group, store, rank, group, connections.token)
             # Not a daemon: the interpreter must outlast a thread that is inside torch.
-            group = result(start(make_group, daemon=False), check)
+            gloo = result(start(make_group, daemon=False), check)
             nccl = None
             if num_local_gpus == len(names) and result(start(partial(_all_agree, store, rank, wants_nccl)), check):
                 nccl = _connect_nccl(store, rank, device, check)
@@ -72,10 +90,10 @@ def make_link(
         on_failure.pop_all()
 
     def quiet_s(rank: int) -> float:
-        seconds = connections.quiet_s(proposal.members[rank].id)
+        seconds = connections.quiet_s(group.members[rank].id)
         return seconds if math.isfinite(seconds) else 0.0
 
-    return GroupLink(group, store, names, pulse, quiet_s, device, nccl)
+    return GroupLink(gloo, store, names, pulse, quiet_s, device, nccl)
 
 
 def _all_agree(store: Rendezvous, rank: int, wants_nccl: bool) -> bool:
@@ -90,22 +108,20 @@ def _connect_nccl(store: Rendezvous, rank: int, device: torch.device, check: Che
         raise NcclFailed(f"NCCL could not connect the islands: {' '.join(describe(error).split())}.") from error
 
 
-def _authenticated_group(store: Rendezvous, rank: int, proposal: Proposal, token: str) -> Any:
+def _authenticated_group(store: Rendezvous, rank: int, group: _Group, token: str) -> Any:
     """A gloo group in which no other process of this machine has taken a member's place."""
-    group = gloo_group(store, rank, len(proposal.members))
-    proof = MemberProof(group, token, proposal.generation)
+    gloo = gloo_group(store, rank, len(group.members))
+    proof = MemberProof(gloo, token, group.key)
     # This needs no answer from the other machine, and also finds an impostor that passes proofs on.
     for peer, relay in store.relays.items():
         deadline = time.monotonic() + PROOF_S
         while not relay.in_use.wait(POLL_S):
             if relay.ended.done():
-                raise ConnectionError(f"the connection to island {proposal.members[peer].name} broke")
+                raise ConnectionError(f"the connection to island {group.members[peer].name} broke")
             if time.monotonic() > deadline:
-                raise ConnectionError(
-                    f"another process on this machine has posed as island {proposal.members[peer].name}"
-                )
+                raise ConnectionError(f"another process on this machine has posed as island {group.members[peer].name}")
     proof.check(store.relays)
-    return group
+    return gloo
 
 
 def _detour_between(proposal: Proposal, one: str, other: str) -> str | None:
@@ -114,16 +130,16 @@ def _detour_between(proposal: Proposal, one: str, other: str) -> str | None:
 
 
 def _open_pipes(
-    proposal: Proposal, own: Member, connections: PeerConnections, check: Check, on_failure: ExitStack
+    group: _Group, own: Member, connections: PeerConnections, check: Check, on_failure: ExitStack
 ) -> dict[int, TlsStream | MultipathRelay]:
     """A connection to each member on another machine. The higher rank opens it."""
-    remote_members = {rank: member for rank, member in enumerate(proposal.members) if member.machine != own.machine}
+    remote_members = {rank: member for rank, member in enumerate(group.members) if member.machine != own.machine}
     dialing = {}
     for rank, member in remote_members.items():
-        if rank < proposal.members.index(own):
-            default_via = member.id if connections.knows(member.id) else proposal.hub
-            via = _detour_between(proposal, own.id, member.id) or default_via
-            request = PipeRequest(own.id, proposal.generation, own.id, member.id)
+        if rank < group.members.index(own):
+            default_via = member.id if connections.knows(member.id) else group.proposal.hub
+            via = _detour_between(group.proposal, own.id, member.id) or default_via
+            request = PipeRequest(own.id, group.key, own.id, member.id)
             dialing[rank] = start(partial(open_pipe, connections, via, request))
             on_failure.callback(dialing[rank].add_done_callback, close_result)
     pipes: dict[int, TlsStream | MultipathRelay] = {}
@@ -131,7 +147,7 @@ def _open_pipes(
         if rank in dialing:
             pipe = result(dialing[rank], check)
         else:
-            pipe = connections.mailbox.take((proposal.generation, member.id), check)
+            pipe = connections.mailbox.take((group.key, member.id), check)
         on_failure.callback(pipe.close)
         if isinstance(pipe, MultipathRelay):
             _report_paths(connections, member.name, list(pipe.meters))

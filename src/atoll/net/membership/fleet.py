@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -76,7 +76,7 @@ class Fleet:
         self._heartbeat_s = min(0.25, timeout_s / 10)
         self._training_thread = threading.get_ident()
         self._sent_status = self._membership.own
-        self._link: GroupLink | None = None
+        self._links: list[GroupLink] = []
         self._num_nccl_failures = 0
         self._peer_names: dict[str, str] = {}
         self._closed = threading.Event()
@@ -217,7 +217,19 @@ class Fleet:
         if allows_nccl:
             self._num_nccl_failures = 0
         with self._updating():
-            self._link = link
+            self._links.append(link)
+        return link
+
+    def connect_subgroup(self, ranks: Sequence[int], device: torch.device) -> Link:
+        """After `connect`: a link among these members, of which this island is one. It ends with the generation."""
+        proposal = self._membership.proposal
+        assert proposal
+        if len(ranks) == 1:
+            return SoloLink()
+        allows_nccl = self._num_nccl_failures < _MAX_NCCL_FAILURES
+        link = make_link(proposal, self.member, self.connections, device, allows_nccl, self.check, self.pulse, ranks)
+        with self._updating():
+            self._links.append(link)
         return link
 
     def request_state(self, donor: m.Member, check: Check) -> StreamReceiver:
@@ -247,14 +259,13 @@ class Fleet:
     def end_generation(self, step: int, history: str, staying: bool) -> None:
         """When this returns, nothing writes to the tensors of failed collectives any more."""
         with self._updating() as membership:
-            link = self._link
-            self._link = None
+            links = self._links
+            self._links = []
             membership.leave_generation()
             membership.announce_state(step, history, lagging=not staying)
-        if not link:
-            return
-        link.close()
-        if not link.frees_device_within(ABORT_S):
+        for link in links:
+            link.close()
+        if not all(link.frees_device_within(ABORT_S) for link in links):
             # Only the end of this process will free the GPU.
             problem = "is stuck in NCCL, which does not abort its collectives"
             self.on_stuck(problem)
@@ -366,8 +377,9 @@ class Fleet:
             membership = self._membership
             yield membership
             membership.advance(time.monotonic())
-            if membership.failure and self._link:
-                self._link.fail(membership.failure)
+            if membership.failure:
+                for link in self._links:
+                    link.fail(membership.failure)
             # A new step alone can wait for the next heartbeat.
             sent = self._sent_status
             if replace(membership.own, serial=sent.serial, step=sent.step) != sent:

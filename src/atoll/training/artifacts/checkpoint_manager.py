@@ -125,11 +125,23 @@ class CheckpointManager:
 
         def queue_upload(folder: str) -> None:
             if upload:
-                uploader.upload(view(_read_for_upload(Path(folder))), part)
+                uploader.upload(view(read_for_upload(Path(folder))), part)
             if part.rank == 0:
                 uploader.upload_best(view)
 
         self._save(step_s, queue_upload)
+
+    def after_step(self, step_s: float, may_send: bool) -> None:
+        """Follows any `save` of the step. `may_send` says that no island is busy with an earlier checkpoint.
+
+        This and the next two are for a pool, where no island has the whole state. All islands call them together.
+        """
+
+    def before_departure(self) -> None:
+        """An island is about to leave the run."""
+
+    def before_finish(self) -> None:
+        """The last step has been evaluated."""
 
     def save_now(self) -> None:
         """Saves this process's last checkpoint. On return, it is in the run's folder and queued for upload."""
@@ -142,7 +154,7 @@ class CheckpointManager:
             return
         view = self._store_view()
         if part := self._own_part():
-            checkpoint = view(_read_for_upload(self.folder.path(state.step)))
+            checkpoint = view(read_for_upload(self.folder.path(state.step)))
             self._uploader.upload(checkpoint, part, is_last=True, unless_stored=not is_new)
         self._uploader.upload_best(view, is_last=True)
         if state.finished:
@@ -206,7 +218,7 @@ class CheckpointManager:
         self._state.logger.event("warning", message)
 
 
-def _read_for_upload(folder: Path) -> Snapshot:
+def read_for_upload(folder: Path) -> Snapshot:
     """A checkpoint that has just been written. Later saves may replace or delete it while the upload goes on."""
     checkpoint = read(folder, verify=False)
     if sys.platform != "win32":

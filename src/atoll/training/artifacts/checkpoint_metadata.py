@@ -16,6 +16,7 @@ from atoll.training.executors.loss_scaling import MAX_LOG2_SCALE, MIN_LOG2_SCALE
 from atoll.training.telemetry.throughput import Totals
 
 _Step = Annotated[int, Meta(ge=0, le=2**62)]
+Log2LossScale = Annotated[float, Meta(ge=MIN_LOG2_SCALE, le=MAX_LOG2_SCALE)]
 _Rank = Annotated[int, Meta(ge=-1, le=2**20)]
 _CODEC_BITS = {"lowrank": (1, 2, 4, 8, 16), "topk": (1, 2, 4, 8, 16)}
 _CODECS = (*DENSE, *_CODEC_BITS, "byte", "mask")
@@ -45,7 +46,7 @@ class CheckpointMetadata(msgspec.Struct):
     cohort: str
     sync: _SyncMetadata
     shares: dict[_Step, LocalProgress] = {}
-    log2_loss_scale: Annotated[float, Meta(ge=MIN_LOG2_SCALE, le=MAX_LOG2_SCALE)] | None = None
+    log2_loss_scale: Log2LossScale | None = None
 
     @property
     def sync_metadata(self) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class RunDirectory:
         self.reference_logprobs = self.path / "reference_logprobs.jsonl"
         self.fleet = self.path / "fleet.json"
         self.checkpoints = self.path / "checkpoints"
+        self.stage_checkpoints = self.path / "stages"
         self.base = self.path / "base"
 
     def of_local_island(self, index: int) -> "RunDirectory":

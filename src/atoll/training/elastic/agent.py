@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from atoll.core.errors import PeerLost
+from atoll.net.collectives.link import Link
 from atoll.net.membership import contact
 from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.state_machine import generation_number, own_history
@@ -13,7 +14,7 @@ from atoll.net.messages import Member, Phase, Proposal
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.quarantine import Quarantine
-from atoll.training.elastic.reconcile import reconcile
+from atoll.training.elastic.reconcile import Reconciled, reconcile
 from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.elastic.state_sender import StateSender
 from atoll.training.loop import TrainingLoop
@@ -94,12 +95,13 @@ class ElasticAgent:
         fleet = self._fleet
         checkpoints = self._checkpoints
         failed = False
+        stack = ExitStack()
         try:
             self._telemetry.recorder.record_join(proposal, state.device)
             self._apply_last_updates(proposal)
             link = fleet.connect(state.learner.replica.gradients.device)
             checkpoints.covered = _is_covered(fleet.member, proposal)
-            reconciled = reconcile(state, self._parity, link, proposal, checkpoints.store_id)
+            reconciled = self._reconcile(link, proposal, stack)
             if reconciled:
                 fleet.announce_progress(state.claim, state.history)
                 self._state_sender.end("it is a member now", [member.id for member in proposal.members])
@@ -122,6 +124,11 @@ class ElasticAgent:
         finally:
             staying = self._stop.signal is None and not (state.finished or failed or self._telemetry.monitor.aside)
             fleet.end_generation(self._claimed_step(), state.history, staying)
+            stack.close()
+
+    def _reconcile(self, link: Link, proposal: Proposal, stack: ExitStack) -> Reconciled | None:
+        """`stack` is closed when the generation has ended."""
+        return reconcile(self._state, self._parity, link, proposal, self._checkpoints.store_id)
 
     def _log_generation(self, proposal: Proposal) -> None:
         names = [member.name for member in proposal.members]

@@ -1,7 +1,7 @@
 """At the start of a generation, its members agree on one step and one state, whatever each had when the last ended."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -14,7 +14,7 @@ from atoll.net.collectives.link import Link
 from atoll.net.collectives.objects import all_gather_objects
 from atoll.net.messages import Proposal
 from atoll.sync.auto import LinkSpeed, SyncMeasurements
-from atoll.sync.exchange import GenerationStart
+from atoll.sync.exchange import Exchange, GenerationStart
 from atoll.sync.fingerprint import majority
 from atoll.sync.presets import SyncSettings
 from atoll.training.elastic.parity_backup import ParityBackup
@@ -55,6 +55,11 @@ class Reconciled:
     start: GenerationStart
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
+    replica_link: Link
+    """Joins the members that hold the same weights as this one. Outside a pool, all do."""
+    sample_ranks: Sequence[int]
+    """The members that share out the samples. In a pool, they are the holders of the first stage."""
+    make_exchange: Callable[..., Exchange] = Exchange
 
 
 def reconcile(
@@ -89,15 +94,14 @@ def reconcile(
     state.in_flight.coded = None
     parity.clear()
     state.reach(leader.step)
-    return _summarize(all_progress, link, store)
+    return _summarize(all_progress, link)
 
 
-def _summarize(all_progress: Sequence[_Progress], link: Link, store: int | None) -> Reconciled:
+def _summarize(all_progress: Sequence[_Progress], link: Link) -> Reconciled:
     done: dict[int, Counter[int]] = {}
     for progress in all_progress:
         for step, rows in progress.rows.items():
             done.setdefault(step, Counter()).update(rows)
-    writers = [rank for rank, progress in enumerate(all_progress) if progress.store == all_progress[link.rank].store]
     start = GenerationStart(
         _combine_measurements(all_progress),
         partial_until=max(done, default=0),
@@ -106,8 +110,14 @@ def _summarize(all_progress: Sequence[_Progress], link: Link, store: int | None)
         importance=[progress.importance for progress in all_progress],
         is_tight=any(progress.is_tight for progress in all_progress),
     )
-    part = None if store is None else (writers.index(link.rank), len(writers))
-    return Reconciled(done, start, part)
+    part = store_part([progress.store for progress in all_progress], link.rank)
+    return Reconciled(done, start, part, replica_link=link, sample_ranks=range(link.size))
+
+
+def store_part(stores: Sequence[int | None], rank: int) -> tuple[int, int] | None:
+    """`Reconciled.part`, from each member's store."""
+    writers = [each for each, store in enumerate(stores) if store == stores[rank]]
+    return None if stores[rank] is None else (writers.index(rank), len(writers))
 
 
 def _own_progress(state: TrainState, parity: ParityBackup, store: int | None) -> _Progress:

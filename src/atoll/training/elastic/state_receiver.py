@@ -114,6 +114,7 @@ class StateReceiver:
         max_state_bytes = sum(
             tensor.nbytes for group in self._state.learner.state().values() for tensor in group.values()
         )
+        max_state_bytes = max(max_state_bytes, self._state.sizing.checkpoint_bytes)  # In a pool, it holds only a stage.
         max_state_bytes += _POLICY_COPIES * self._state.learner.replica.weights.nbytes
         received = 0
         buffer = bytearray(CHUNK_BYTES)

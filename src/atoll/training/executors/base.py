@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -145,8 +144,8 @@ class ForwardExecutor(ABC):
     def starting_weights(self) -> AbstractContextManager[None]:
         """Within it, `forward` computes with the kept weights. They may take the gradient's memory, and destroy it."""
 
-    def logprobs(self, batch: Batch, temperature: float, check: Callable[[], None]) -> list[np.ndarray]:
-        return logprobs_by(partial(self.forward, check=check), batch, temperature)
+    def finish_passes(self, check: Callable[[], None]) -> None:  # noqa: B027
+        """All islands call it after an evaluation's `forward` calls. A pool's later stages do their part in it."""
 
 
 Forward = Callable[[Batch, Objective], PassStats]

@@ -55,7 +55,7 @@ def _describe_quantized(model: Any) -> str:
 
 
 def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:
-    if not (config.memory or sizing.scratch_bytes):
+    if config.pool or not (config.memory or sizing.scratch_bytes):
         return ""
     limit = f"--memory {config.memory}" if config.memory else "the memory that is free"
     disk = f", and {sizing.scratch_bytes / 1e6:,.0f} MB of disk" if sizing.scratch_bytes else ""

@@ -56,6 +56,9 @@ class LossScalingExecutor(Executor):
         self._check_loss(stats.loss)
         return stats
 
+    def finish_passes(self, check: Callable[[], None]) -> None:
+        self._inner.finish_passes(check)
+
     def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
         """A gradient that is not finite at any scale is left so, and its step is skipped as in any precision."""
         usual = _FIRST_LOG2_SCALE if self.log2_loss_scale is None else self.log2_loss_scale

@@ -31,7 +31,7 @@ class HealthMonitor:
         self._recorder = recorder
         self._name = recorder.name
         self._lock = threading.Lock()
-        self._analysis = Analysis()
+        self._analysis = Analysis(is_pool=state.job.config.pool)
         self._gatherer = StepGatherer()
         self._eviction_rule = EvictionRule(self._name)
         self.aside: str | None = None
@@ -46,7 +46,7 @@ class HealthMonitor:
         self._bandwidth_test = BandwidthTest(fleet, self._peers_to_test, self._on_link_tested)
         config = state.job.config
         self._may_route = config.share != "equal"
-        self._may_step_aside = config.set_aside and self._may_route and not state.job.is_federated
+        self._may_step_aside = config.set_aside and self._may_route and not (state.job.is_federated or config.pool)
         fleet.arrange_with(self._arrange)
         recorder.on_entries = self._on_entries
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.core.flat_index import FlatIndex
 from atoll.diagnose.entries import Flow, StepEntry
 from atoll.diagnose.host import RunQueue
 from atoll.training.learner import Learner
@@ -133,23 +134,30 @@ class _GradientSample:
     """A few values of the island's own gradient. The all-reduce overwrites it, and checking it all would be slow."""
 
     def __init__(self, learner: Learner) -> None:
-        self._replica = learner.replica
-        layout = learner.replica.gradient_layout
-        edges = [at for span in layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
-        spread = torch.linspace(0, layout.size - 1, _NUM_SPREAD, dtype=torch.float64).long()
-        self._indices = torch.cat([torch.tensor(edges), spread]).unique().to(self._replica.gradients.device)
+        self._learner = learner
+        self._layout: FlatIndex | None = None
+        self._indices = torch.empty(0, dtype=torch.int64)
         self._within: dict[tuple[int, int], Tensor] = {}
         self._kept: list[Tensor] = []
 
     def clear(self) -> None:
         self._kept = []
+        replica = self._learner.replica
+        layout = replica.gradient_layout
+        if layout is not self._layout:  # In a pool, it changes with the stage.
+            edges = [at for span in layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
+            spread = torch.linspace(0, layout.size - 1, _NUM_SPREAD, dtype=torch.float64).long()
+            indices = torch.cat([torch.tensor(edges, dtype=torch.int64), spread]).unique()
+            self._layout = layout
+            self._indices = indices.to(replica.gradients.device)
+            self._within = {}
 
     def keep(self, span: slice) -> None:
         indices = self._within.get((span.start, span.stop))
         if indices is None:
             inside = (self._indices >= span.start) & (self._indices < span.stop)
             indices = self._within[span.start, span.stop] = self._indices[inside]
-        gradients = self._replica.gradients
+        gradients = self._learner.replica.gradients
         batches = indices.split(_MAPPED_BATCH) if mapped.is_mapped(gradients) else [indices]
         for batch in batches:
             self._kept.append(gradients.index_select(0, batch))
@@ -157,7 +165,7 @@ class _GradientSample:
 
     def keep_if_none(self) -> None:
         if not self._kept:
-            self.keep(slice(0, len(self._replica.gradients)))
+            self.keep(slice(0, len(self._learner.replica.gradients)))
 
     def is_finite(self) -> bool:
         return all(values.isfinite().all() for values in self._kept)

@@ -1,11 +1,13 @@
 """An island's timing and health checks, which outlast the generations of the fleet."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from atoll.diagnose.entries import Flow, StepEntry
 from atoll.net.collectives.link import Link
 from atoll.net.collectives.ring_order import detour_labels
+from atoll.net.collectives.traffic_meter import Traffic
 from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Proposal
 from atoll.training.telemetry.monitor import HealthMonitor
@@ -20,6 +22,8 @@ class Telemetry:
     monitor: HealthMonitor
     clock: float | None = None
     """When the last generation's training stopped, unless this island has been out of the training since."""
+    traffic: Sequence[Traffic] = ()
+    """What has arrived during the last step."""
 
 
 class StepRecorder:
@@ -43,9 +47,10 @@ class StepRecorder:
             time=round(time.time(), 4),
             seconds=0.0,
         )
+        self._telemetry.traffic = self._link.take_traffic()
         flows = [
             Flow(members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
-            for rank, path, num_bytes, seconds in self._link.take_traffic()
+            for rank, path, num_bytes, seconds in self._telemetry.traffic
         ]
         round_trips = self._fleet.telemetry_sender.take_round_trips()
         if round_trips:

@@ -70,38 +70,38 @@ class EncodedArray(Struct, array_like=True):
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-_EncodedSamples = list[tuple[bytes, bytes]]
+EncodedSamples = list[tuple[bytes, bytes]]
 
 
 class EncodedMicroBatch(Struct):
-    halves: list[_EncodedSamples]
+    halves: list[EncodedSamples]
     dropout_key: int | None
-    split_samples: list[tuple[tuple[int, ...], _EncodedSamples]]
+    split_samples: list[tuple[tuple[int, ...], EncodedSamples]]
     extras: dict[str, EncodedArray]
     is_filler: bool
     lora_dropout_seed: int | None
 
     @classmethod
     def of(cls, micro_batch: MicroBatch) -> Self:
-        halves = [_encode(half) for half in micro_batch.halves]
-        split_samples = [(each.ranks, _encode(each.samples)) for each in micro_batch.split_samples]
+        halves = [encode_samples(half) for half in micro_batch.halves]
+        split_samples = [(each.ranks, encode_samples(each.samples)) for each in micro_batch.split_samples]
         extras = {name: EncodedArray.of(values) for name, values in micro_batch.extras.items()}
         return cls(
             halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler, micro_batch.lora_dropout_seed
         )
 
     def decode(self) -> MicroBatch:
-        halves = [_decode(half) for half in self.halves]
-        split_samples = [SplitSamples(ranks, _decode(samples)) for ranks, samples in self.split_samples]
+        halves = [decode_samples(half) for half in self.halves]
+        split_samples = [SplitSamples(ranks, decode_samples(samples)) for ranks, samples in self.split_samples]
         extras = {name: values.decode() for name, values in self.extras.items()}
         return MicroBatch(halves, self.dropout_key, split_samples, extras, self.is_filler, self.lora_dropout_seed)
 
 
-def _encode(samples: Sequence[MaskedSample]) -> _EncodedSamples:
+def encode_samples(samples: Sequence[MaskedSample]) -> EncodedSamples:
     return [(ids.astype("<u4").tobytes(), loss_mask.tobytes()) for ids, loss_mask in samples]
 
 
-def _decode(samples: _EncodedSamples) -> list[MaskedSample]:
+def decode_samples(samples: EncodedSamples) -> list[MaskedSample]:
     return [(np.frombuffer(ids, "<u4"), np.frombuffer(loss_mask, bool)) for ids, loss_mask in samples]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS, PartSpec
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
-from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
+from atoll.core.device import free_memory, matmul_flops_per_s, pick_dtype, release_memory, reuse_buffers, synchronize
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit, runtime_bytes
 from atoll.kernels.quantized.block_types import block_type_named
@@ -79,12 +79,7 @@ def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
 
 def inspect_rank(world: World, config: TrainConfig, command: commands.Inspect) -> commands.RankResources:
     device = world.device
-    speed = 1.0
-    if command.measures_speed:
-        size = 768 if device.type == "cpu" else 4096
-        dtype = pick_dtype(config.dtype, device)
-        square = torch.ones(size, size, dtype=dtype, device=device)
-        speed = size**3 / best_seconds(lambda: square @ square, device, repeats=10)
+    speed = matmul_flops_per_s(device, pick_dtype(config.dtype, device)) / 2 if command.measures_speed else 1.0
     num_sharing = len(world.same_machine_ranks) * config.islands if device.type == "cpu" else 1
     free_bytes = free_memory(device) // num_sharing
     runtime = runtime_bytes() if config.memory else 0

@@ -1,0 +1,37 @@
+"""Makes the executor of a pool's island. It holds no weights until a generation gives it a stage."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from atoll.core.device import pick_dtype
+from atoll.core.errors import UserError
+from atoll.kernels.select import select_training_backend
+from atoll.models.meta_model import prepare_meta_model
+from atoll.training.balance_loss import describe_balance
+from atoll.training.executors.loaded import LoadedExecutor
+from atoll.training.executors.pooled.executor import PooledExecutor
+from atoll.training.job import Job
+from atoll.training.memory.planner import free_bytes_per_process, size_job, weight_source_of
+
+
+def load_pooled(job: Job, device: torch.device, scratch: Path) -> LoadedExecutor:
+    config = job.config
+    backend = select_training_backend(device, pick_dtype(config.dtype, device), config.kernels)
+    try:
+        meta_model = prepare_meta_model(weight_source_of(job.inputs, config), backend, config.dropout)
+        sizing = size_job(job, meta_model.model, device, free_bytes_per_process(config, device))
+        balance = describe_balance(config, meta_model.model)
+        executor = PooledExecutor(job, meta_model, scratch)
+    except NotImplementedError as error:
+        raise UserError(f"This model cannot be cut into the stages of a --pool: {error}. Leave --pool out.") from None
+    dtype_name = str(backend.dtype).removeprefix("torch.")
+    summary = (
+        f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {dtype_name} on {device}, in a pool."
+    )
+    return LoadedExecutor(
+        executor,
+        replace(sizing, memory_bytes=0, fits=True, ceiling_bytes=config.memory_bytes, kept_tokens=0),
+        summary + balance,
+    )
