@@ -20,11 +20,13 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from namespaces import unavailable
+from namespaces import nat_unavailable, unavailable
 
 # Tiny models gain nothing from a second thread, and it would spin on a core that another test needs.
 # This must precede the import of torch. A test of threads sets their number itself.
 os.environ["OMP_NUM_THREADS"] = "1"
+# No multicast may leave this machine. A test of announcements turns them on inside its own network namespaces.
+os.environ["ATOLL_ANNOUNCE"] = "0"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -133,7 +135,13 @@ def _put_long_files_first(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("netns") and (reason := unavailable()):
+    marker = item.get_closest_marker("netns")
+    if not marker:
+        return
+    reason = unavailable()
+    if not reason and marker.kwargs.get("nat"):
+        reason = nat_unavailable()
+    if reason:
         if item.config.getoption("require_netns"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)

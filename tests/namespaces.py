@@ -1,4 +1,4 @@
-"""Machines on a slow link, made of network namespaces. Needs Linux, iproute2 and root."""
+"""Machines on a slow link or behind routers, made of network namespaces. Needs Linux, iproute2 and root."""
 
 import functools
 import itertools
@@ -14,8 +14,14 @@ from delay_line import delay_line
 _handles = itertools.count(1)
 
 
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True, capture_output=True, text=True)
+def _run(command: str, given: str | None = None) -> None:
+    subprocess.run(command.split(), input=given, check=True, capture_output=True, text=True)
+
+
+def _add_namespace(name: str, cleanup: ExitStack) -> None:
+    _run(f"ip netns add {name}")
+    cleanup.callback(_run, f"ip netns delete {name}")
+    _run(f"ip -n {name} link set lo up")
 
 
 @dataclass(frozen=True)
@@ -68,14 +74,8 @@ def slow_link(mbit: float | None, hosts: int = 2, round_trip_s: float = 0.0) -> 
     prefix = f"atoll-{secrets.token_hex(4)}"
     network = Network([f"{prefix}-{i}" for i in range(hosts)], [f"10.77.0.{i + 1}" for i in range(hosts)])
     with ExitStack() as cleanup:
-
-        def add(name: str) -> None:
-            _run(f"ip netns add {name}")
-            cleanup.callback(_run, f"ip netns delete {name}")
-            _run(f"ip -n {name} link set lo up")
-
         for name in network.names:
-            add(name)
+            _add_namespace(name, cleanup)
         if round_trip_s:
             # The relay could not keep up with a fast link's small packets.
             cleanup.enter_context(delay_line(network.names, round_trip_s / 2, 1500 if mbit and mbit < 50 else 9000))
@@ -83,7 +83,7 @@ def slow_link(mbit: float | None, hosts: int = 2, round_trip_s: float = 0.0) -> 
             _run(f"ip -n {network.names[0]} link add eth0 type veth peer name eth0 netns {network.names[1]}")
         else:
             switch = f"{prefix}-switch"
-            add(switch)
+            _add_namespace(switch, cleanup)
             for bridge in ("br0", "br1"):
                 _run(f"ip -n {switch} link add {bridge} up type bridge")
             for i, name in enumerate(network.names):
@@ -107,6 +107,67 @@ def two_paths(mbit: float | None) -> Iterator[Network]:
             network.ip(host, "link set eth1 up")
         network.set_rate(mbit, path=1)
         yield network
+
+
+_ROUTER_RULES = """
+table ip home {
+    chain outgoing { type nat hook postrouting priority srcnat; oifname wan masquerade random; }
+    chain passing { type filter hook forward priority filter; iifname wan ct state new,invalid drop; }
+    chain incoming { type filter hook input priority filter; iifname wan drop; }
+}
+"""
+
+
+@contextmanager
+def behind_routers(homes: Sequence[int]) -> Iterator[Network]:
+    """Host i is in the home `homes[i]`, behind a NAT router that lets no connection in. One more host is public.
+
+    Calls to another home's addresses get no answer, as on the internet. Needs nftables.
+    """
+    prefix = f"atoll-{secrets.token_hex(4)}"
+    names = [f"{prefix}-{i}" for i in range(len(homes) + 1)]
+    network = Network(names, [*(f"10.78.{home}.{i + 2}" for i, home in enumerate(homes)), "10.77.0.1"])
+    public = names[-1]
+    with ExitStack() as cleanup:
+        for name in names:
+            _add_namespace(name, cleanup)
+        _run(f"ip -n {public} link add eth0 up type bridge")
+        _run(f"ip -n {public} address add {network.addresses[-1]}/24 dev eth0")
+        _set_forwarding(public, False)
+        for home in set(homes):
+            router = f"{prefix}-router{home}"
+            _add_namespace(router, cleanup)
+            _run(f"ip -n {public} link add port{home} up master eth0 type veth peer name wan netns {router}")
+            _run(f"ip -n {router} link set wan up")
+            _run(f"ip -n {router} address add 10.77.0.{home + 2}/24 dev wan")
+            _run(f"ip -n {router} route add default via {network.addresses[-1]}")
+            _run(f"ip -n {router} link add lan up type bridge")
+            _run(f"ip -n {router} address add 10.78.{home}.1/24 dev lan")
+            _set_forwarding(router, True)
+            _run(f"ip netns exec {router} nft -f /dev/stdin", _ROUTER_RULES)
+        for host, home in enumerate(homes):
+            router = f"{prefix}-router{home}"
+            _run(f"ip -n {router} link add port{host} up master lan type veth peer name eth0 netns {names[host]}")
+            network.ip(host, f"address add {network.addresses[host]}/24 dev eth0")
+            network.ip(host, "link set eth0 up")
+            network.ip(host, f"route add default via 10.78.{home}.1")
+        yield network
+
+
+def _set_forwarding(name: str, is_on: bool) -> None:
+    _run(f"ip netns exec {name} tee /proc/sys/net/ipv4/ip_forward", str(int(is_on)))
+
+
+@functools.cache
+def nat_unavailable() -> str | None:
+    """Why `behind_routers` cannot work on a machine where `slow_link` does, or None if it can."""
+    if not shutil.which("nft"):
+        return "needs `nft` from nftables"
+    try:
+        with behind_routers([0]):
+            return None
+    except subprocess.CalledProcessError as error:
+        return f"cannot make a NAT router: {error.stderr.strip()}"
 
 
 @functools.cache

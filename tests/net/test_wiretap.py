@@ -4,14 +4,11 @@ import json
 import re
 import shlex
 import stat
-import struct
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import probe_cues
 import pytest
 from families import save_model
@@ -21,16 +18,13 @@ from processes import Process, as_flags, column, events, free_address, lines, on
 from proxy import Proxy
 from results import assert_matches
 from rollouts import REWARDS, groups_of, hold_commit, write_rows
-from safetensors.torch import load_file
 from served import PROMPTS, TOKENIZER, Server, stock_model
+from wiretap import NAME, PRIVATE_TEXT, TOKEN, assert_unreadable
 
 import atoll
 
 pytestmark = pytest.mark.slow
-TOKEN = "a secret for tests"
 KEYS = {"ATOLL_TOKEN": TOKEN, "ATOLL_API_KEY": "a key for the clients"}
-NAME = "the-joiners-own-name"
-PRIVATE_TEXT = "a private sentence"
 
 
 @pytest.fixture(scope="module")
@@ -75,40 +69,6 @@ def proxy():
         yield proxy
 
 
-def assert_unreadable(proxy, model=None, token_ids=()):
-    words = [TOKEN, NAME, PRIVATE_TEXT, "float32", "hidden_size", "config.json", "failure_timeout"]
-    known = [word.encode() for word in words]
-    if token_ids:
-        known += [struct.pack(f"<{len(token_ids)}{width}", *token_ids) for width in "Hiq"]
-        known.append(msgspec.msgpack.encode(token_ids)[3:])
-    weights = load_file(model / "model.safetensors").values() if model else []
-    known += [weight.numpy().tobytes()[:32] for weight in weights if weight.dim() == 2]
-    recordings = [bytes(recording) for recording in proxy.recordings if recording]
-    assert sum(map(len, recordings)) > max(sum(weight.nbytes for weight in weights), 10_000)
-    for recording in recordings:
-        assert [text for text in known if text in recording] == []
-        body = application_data(recording)
-        # Tensors and token ids that were merely encoded would compress.
-        assert len(zlib.compress(body)) >= len(body)
-
-
-def application_data(recording):
-    """The bodies of the encrypted records. It fails if there is anything but TLS, or a second unencrypted message."""
-    kinds = []
-    body = bytearray()
-    start = 0
-    while start + 5 <= len(recording):
-        kind, major_version, size = struct.unpack_from("!BBxH", recording, start)
-        assert major_version == 3
-        kinds.append(kind)
-        if kind == 23:
-            body += recording[start + 5 : start + 5 + size]
-        start += 5 + size
-    hello, change_cipher_spec, encrypted = 22, 20, 23
-    assert kinds[0] == hello and set(kinds[1:]) <= {change_cipher_spec, encrypted}
-    return bytes(body)
-
-
 def test_train(start, proxy, recipe, model, tmp_path):
     recipe |= {"sync": "exact"}
     hold = hold_at(3, tmp_path / "go")
@@ -121,7 +81,7 @@ def test_train(start, proxy, recipe, model, tmp_path):
     first.wait()
     joiner.wait()
     assert proxy.flipped.is_set() and events(tmp_path / "first", "interrupted")
-    assert_unreadable(proxy, model, TOKENIZER.encode(PRIVATE_TEXT))
+    assert_unreadable(proxy.recordings, model, TOKENIZER.encode(PRIVATE_TEXT))
     atoll.train(**recipe, out=tmp_path / "alone")
     assert_matches(tmp_path / "first", tmp_path / "alone")
 
@@ -147,7 +107,7 @@ def test_serve(start, proxy, model):
         joiner.wait_for("Calling again")
     until(lambda: server.errors.count("is ready") == 2 and server.metric("replicas") == 1)
     server.assert_matches(stock_model(model))
-    assert_unreadable(proxy, model, TOKENIZER.encode(PROMPTS[0]))
+    assert_unreadable(proxy.recordings, model, TOKENIZER.encode(PROMPTS[0]))
 
 
 def test_rl(start, proxy, recipe, model, tmp_path):
@@ -163,7 +123,7 @@ def test_rl(start, proxy, recipe, model, tmp_path):
     trainer.wait()
     assert proxy.flipped.is_set() and events(run, "lost")
     assert [group["step"] for group in groups_of(run)] == [step for step in range(1, 6) for _ in range(4)]
-    assert_unreadable(proxy, model, TOKENIZER.encode(PRIVATE_TEXT))
+    assert_unreadable(proxy.recordings, model, TOKENIZER.encode(PRIVATE_TEXT))
 
 
 def test_probe(start, proxy):
@@ -174,7 +134,7 @@ def test_probe(start, proxy):
     joiner.wait()
     assert proxy.flipped.is_set() and NAME in {island["name"] for island in result["islands"]}
     assert "damaged or altered" in json.dumps(result["tests"])
-    assert_unreadable(proxy)
+    assert_unreadable(proxy.recordings)
 
 
 @pytest.mark.netns
