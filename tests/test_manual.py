@@ -13,6 +13,7 @@ from atoll.config.data import DataConfig
 from atoll.config.descriptions import describe_options
 from atoll.config.plan import PlanConfig
 from atoll.config.probe import ProbeConfig
+from atoll.config.relay import RelayConfig
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import EvalConfig, TrainConfig
@@ -29,6 +30,7 @@ CONFIG_OF_VERB = {
     "generate": GenerateConfig,
     "plan": PlanConfig,
     "probe": ProbeConfig,
+    "relay": RelayConfig,
     "export": ExportFlags,
     "doctor": DoctorFlags,
     "report": ReportFlags,

@@ -5,6 +5,7 @@ import json
 import pytest
 from families import assert_same_weights, save_model, stock_loss
 from processes import Process, as_flags, column
+from relays import assert_forwards
 from served import PROMPTS, TOKENIZER, Server, assert_greedy, stock_model, write_prompts
 
 from atoll.cli.verbs import VERBS
@@ -108,6 +109,15 @@ def test_generate(atoll, model, tmp_path):
     result = atoll("generate", model=model, prompts=prompts, max_tokens=8, dtype="float32", threads=2)
     for prompt, output in zip(PROMPTS, result["outputs"], strict=True):
         assert_greedy(stock_model(model), prompt, output["token_ids"])
+
+
+def test_relay(tmp_path):
+    relay = Process(["relay", "--json", "--listen", "127.0.0.1:0"], tmp_path / "log").wait_for("Relaying")
+    try:
+        assert_forwards(json.loads(relay.output)["address"])
+    finally:
+        relay.process.terminate()
+    relay.wait()
 
 
 def test_doctor(atoll, run):

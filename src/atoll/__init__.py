@@ -7,10 +7,11 @@ from atoll.core.errors import AtollError, StopTraining, UserError
 
 if TYPE_CHECKING:
     from atoll.api.background import Server
-    from atoll.api.public import evaluate, export, generate, plan, prepare_data, rl, serve, start_server, train
+    from atoll.api.public import evaluate, export, generate, plan, prepare_data, relay, rl, serve, start_server, train
     from atoll.config.data import DataConfig
     from atoll.config.export import ExportConfig
     from atoll.config.plan import PlanConfig
+    from atoll.config.relay import RelayConfig
     from atoll.config.rl import RlConfig
     from atoll.config.serve import GenerateConfig, ServeConfig
     from atoll.config.train import EvalConfig, TrainConfig
@@ -26,6 +27,7 @@ __all__ = [
     "GenerateConfig",
     "Objective",
     "PlanConfig",
+    "RelayConfig",
     "RlConfig",
     "Rows",
     "ServeConfig",
@@ -39,6 +41,7 @@ __all__ = [
     "generate",
     "plan",
     "prepare_data",
+    "relay",
     "rl",
     "serve",
     "start_server",

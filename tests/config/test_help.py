@@ -32,6 +32,7 @@ CONFIGS = {
     "generate": atoll.GenerateConfig,
     "plan": atoll.PlanConfig,
     "probe": ProbeConfig,
+    "relay": atoll.RelayConfig,
 }
 FLAGS = {"export": ExportFlags, "doctor": DoctorFlags, "report": ReportFlags}
 

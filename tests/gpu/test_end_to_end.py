@@ -391,7 +391,8 @@ def assert_same_training(case, dtype, run, reference, model):
 def test_the_table_has_every_verb_and_sync_preset():
     presets = {(case.options | case.recipe).get("sync") for case in TRAINING + UNREPEATABLE}
     assert set(SYNC_PRESETS) <= presets
-    assert [verb for verb in VERBS if not any(f"_{verb}_" in f"{name}_" for name in globals())] == []
+    verbs = set(VERBS) - {"relay"}  # It imports no torch.
+    assert [verb for verb in verbs if not any(f"_{verb}_" in f"{name}_" for name in globals())] == []
 
 
 @table(TRAINING)

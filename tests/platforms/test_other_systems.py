@@ -11,6 +11,7 @@ import pytest
 from families import assert_same_weights, save_model
 from platforms.machine import ImitatedMachine, import_all_modules, run_as_atoll
 from processes import column, events, lines, until
+from relays import assert_forwards
 from served import PROMPTS, assert_greedy, stock_model, write_prompts
 
 import atoll
@@ -244,6 +245,16 @@ def test_generate(machine, folder, inputs):
         assert_greedy(stock_model(inputs["model"]), prompt, output["token_ids"])
     assert [line["text"] for line in lines(folder, "text", "out.jsonl")] == [each["text"] for each in result["outputs"]]
     assert leftovers(folder) == []
+
+
+def test_relay(machine):
+    machine.start("relay", listen="127.0.0.1:0")
+    try:
+        until(lambda: "Relaying" in machine.errors or "atoll:" in machine.errors)
+        assert_forwards(json.loads(machine.output)["address"])
+    finally:
+        machine.process.signal(signal.SIGINT)
+        machine.wait()
 
 
 def test_doctor(machine, run):

@@ -14,6 +14,7 @@ from atoll.config.export import ExportConfig
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.platforms import check_platform
+from atoll.config.relay import RelayConfig
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import EvalConfig, TrainConfig
@@ -162,6 +163,18 @@ def start_server(config: ServeConfig | StrPath | None = None, /, **options: Any)
             raise UserError("With join, this machine is a worker, and has no URL. Call atoll.serve for that.")
         checked = make(ServeConfig, asdict(checked) | {"listen": checked.listen or _ANY_LOCAL_PORT})
         return Server(_ready_to_serve(checked))
+
+
+@best_effort_stderr()
+def relay(config: RelayConfig | StrPath | None = None, /, **options: Any) -> None:
+    """Forward encrypted connections between machines behind routers, as `atoll relay` does, until SIGTERM or Ctrl-C.
+
+    The arguments are as for `train`.
+    """
+    with configured(RelayConfig, config, options) as checked:
+        from atoll.net.relay.run import run
+
+        run(checked)
 
 
 @best_effort_stderr()

@@ -46,6 +46,11 @@ VERBS = {
         "--model runs/chat/model --prompts prompts.jsonl --out completions.jsonl",
         ("model", "prompts", "out", "max_tokens", "temperature", "columns"),
     ),
+    "relay": Verb(
+        "Forward encrypted connections between machines that are all behind routers.",
+        "--listen 0.0.0.0:7800",
+        ("listen",),
+    ),
     "doctor": Verb("Name the machine or link that slowed or broke a run.", "runs/chat"),
     "probe": Verb(
         "Test machines and links before a run, and recommend settings.",

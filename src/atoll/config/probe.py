@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import sections
+from atoll.config.meeting import fill_in_relay_role
 from atoll.config.options import STRICT, Count, Seconds, SmallCount, Sources, Text, make
 from atoll.config.scopes import option_names
 from atoll.config.train import TrainConfig
@@ -65,12 +66,14 @@ class ProbeConfig(
     min_islands: _IslandCount | None = None
     """With --listen, the islands to wait for before testing. By default, one more than this machine has."""
     join: Text | None = None
-    """HOST:PORT of the probe that listens. Give several addresses of it with commas."""
+    """HOST:PORT of the probe that listens. Give several addresses of it with commas. lan finds it on the local
+    network."""
     failure_timeout: Seconds = TrainConfig.failure_timeout
     """The run's failure timeout in seconds, which is compared with the silences that the probe sees."""
 
     @model_validator(mode="after")
     def _check_as_train_does(self) -> "ProbeConfig":
+        fill_in_relay_role(self)
         self.as_training()
         return self
 

@@ -8,6 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
 from atoll.config.layout import Degrees
+from atoll.config.meeting import fill_in_relay_role
 from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, listed, make
 from atoll.config.scopes import ForWorkers, Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS, IslandCount, LayoutText, Schedule, SeqLen
@@ -88,7 +89,10 @@ class RolloutWorkerOptions:
     min_islands: ForWorkers[Count | None] = None
     """Processes to wait for before the first step, counting the trainer."""
     join: ForWorkers[Text | None] = None
-    """HOST:PORT of a run to generate rollouts for, which sends the model."""
+    """HOST:PORT of a run to generate rollouts for, which sends the model. lan finds the run on the local network."""
+    relay: ForWorkers[Text | None] = None
+    """HOST:PORT of an `atoll relay`, through which workers connect that cannot reach the trainer. Without --listen,
+    --model, --data or --min-islands, this machine is a worker for the run that has its ATOLL_TOKEN."""
     name: Text | None = None
     """This process's name in logs and findings."""
     layout: ForWorkers[LayoutText | None] = None
@@ -152,6 +156,7 @@ class RlConfig(
 
     @model_validator(mode="after")
     def _check_rl(self) -> "RlConfig":
+        fill_in_relay_role(self)
         combinations.check(self.refusals, self)
         if self.ratio_clip is None:
             object.__setattr__(self, "ratio_clip", self.clip_range[0])

@@ -459,7 +459,10 @@ class FleetOptions:
     """Islands to wait for before the first step."""
     join: Text | None = None
     """HOST:PORT of any island of a run to join, which sends the config, the model and the data. Give several with
-    commas. Addresses of the same island share the traffic."""
+    commas. Addresses of the same island share the traffic. lan finds the run on the local network, by ATOLL_TOKEN."""
+    relay: Text | None = None
+    """HOST:PORT of an `atoll relay`, through which islands connect that cannot reach each other. Without --listen,
+    --model, --data or --min-islands, this machine joins the run that has its ATOLL_TOKEN, as with --join relay."""
     name: Text | None = None
     """This island's name in logs. By default, made from the host name."""
     advertise: Text | None = None

@@ -10,6 +10,7 @@ from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
+from atoll.config.meeting import fill_in_relay_role
 from atoll.config.mix import check_weights
 from atoll.config.options import FORMAT, STRICT, flag, listed
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
@@ -69,6 +70,7 @@ class TrainConfig(
 
     @model_validator(mode="after")
     def _check_training(self) -> "TrainConfig":
+        fill_in_relay_role(self)
         OPTIMIZERS.check(self.optimizer, "zo")
         check_weights(self.data_weights, listed(self.data))
         combinations.check_alternatives(self)

@@ -97,6 +97,8 @@ class ProbedLink(Struct, frozen=True):
     bytes_per_s: Rate | None = None
     """From `source` to `target`, whichever of them called."""
     round_trip_s: Seconds | None = None
+    relayed: bool = False
+    """Whether `source` can call `target` only through the relay."""
 
 
 class PairTest(Struct, frozen=True):

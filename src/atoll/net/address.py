@@ -43,7 +43,26 @@ def for_other_machines(address: str) -> str:
     host, port = split(address, "--listen")
     if host not in _EVERY_INTERFACE:
         return address
-    family = socket.AF_INET6 if host == "::" else socket.AF_INET
+    ranked = _ranked_hosts(host)
+    return join(ranked[0][1], port) if ranked else address
+
+
+def hosts_for_other_machines(bound_host: str) -> list[str]:
+    """The addresses at which other machines may reach a listener that is bound to this one, the likeliest first."""
+    if bound_host not in _EVERY_INTERFACE:
+        return [] if is_loopback(bound_host) else [bound_host]
+    return [host for (is_down, is_local, _), host in _ranked_hosts(bound_host) if not (is_down or is_local)]
+
+
+def is_absolute(address: str) -> bool:
+    """Whether it means the same on every machine, as loopback and every interface do not."""
+    host, _ = split(address, "An island's address")
+    return not (host in _EVERY_INTERFACE or is_loopback(host))
+
+
+def _ranked_hosts(every_interface: str) -> list[tuple[tuple[bool, bool, bool], str]]:
+    """This machine's addresses in that family, each after whether it is down, local to the machine, or a tunnel."""
+    family = socket.AF_INET6 if every_interface == "::" else socket.AF_INET
     interface_stats = psutil.net_if_stats()
     candidates = []
     for interface, entries in psutil.net_if_addrs().items():
@@ -54,8 +73,7 @@ def for_other_machines(address: str) -> str:
                 is_local = ip.is_loopback or ip.is_link_local or interface.startswith(_LOCAL_BRIDGES)
                 preference = (is_down, is_local, interface.startswith(_TUNNELS))
                 candidates.append((preference, entry.address))
-    best = min(candidates, key=lambda candidate: candidate[0], default=None)
-    return join(best[1], port) if best else address
+    return sorted(candidates, key=lambda candidate: candidate[0])
 
 
 def is_loopback(host: str) -> bool:

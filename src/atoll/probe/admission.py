@@ -43,12 +43,12 @@ class Admission:
         if join.id != self._coordinator_id:
             self._coordinator_admitted.wait()
         try:
-            host = channel.socket.getpeername()[0]
+            host = channel.peer_host
         except OSError:
             return channel.close()
 
         def welcome(name: str) -> Participant:
-            address = addresses.as_seen_from(join.address, host)
+            address = join.address if channel.is_relayed else addresses.as_seen_from(join.address, host)
             channel.post(protocol.Welcome(name, self._timeout_s))
             return Participant(name, join, host, address, ProbeConnection(channel, self._timeout_s))
 

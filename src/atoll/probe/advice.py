@@ -111,13 +111,17 @@ def _slowest_upload_rates(result: ProbeResult) -> dict[str, float]:
     return {
         name: min((link.bytes_per_s for link in links if link.source == name and link.bytes_per_s), default=0.0)
         for name in result.usable
-        if all(link.reachable for link in links if link.target == name)
+        if all(link.reachable and not link.relayed for link in links if link.target == name)
     }
 
 
 def _listener(result: ProbeResult) -> Iterator[Recommendation]:
     """Which island should listen. Joiners fetch the model and the data from it, so its upload rate counts."""
     rates = _slowest_upload_rates(result)
+    if not rates and any(link.relayed for link in result.usable_links):
+        reason = "No usable island can be called directly by all the others. Give the run the same --relay."
+        yield Recommendation("relay", [], None, reason)
+        return
     if not rates:
         reason = "No usable island can be called by all the others. Open a port on one."
         yield Recommendation("listen", [], None, reason)

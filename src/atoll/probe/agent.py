@@ -2,7 +2,7 @@
 
 import time
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from atoll.core.errors import AtollError, PeerLost, ProtocolError, UserError, describe
@@ -10,6 +10,7 @@ from atoll.diagnose.probe_results import MAX_TEXT, ProbeResult
 from atoll.net import address as addresses
 from atoll.net.mailbox import Mailbox
 from atoll.net.membership.state_machine import new_id
+from atoll.net.relay.client import RelayAddress
 from atoll.net.transport.channel import Channel
 from atoll.net.transport.handshake import dial
 from atoll.net.waiting import start
@@ -31,6 +32,9 @@ class ProbeAgent:
         """Connections that partners have opened for pair tests, by ticket."""
         self._coordinator_address = ""
         self._coordinator_host = ""
+        """Empty if the coordinator is reached through the relay."""
+        self._working_addresses: dict[str, str] = {}
+        """By island, where it has answered."""
         self._timeout_s = 0.0
 
     def serve(self, channel: Channel, message: protocol.ProbeMessage) -> None:
@@ -52,7 +56,7 @@ class ProbeAgent:
         connection = ProbeConnection(channel, timeout_s)
         last_test: Future[None] | None = None
         try:
-            self._coordinator_host = channel.socket.getpeername()[0]
+            self._coordinator_host = "" if channel.is_relayed else channel.peer_host
             while True:
                 request = connection.receive()
                 if isinstance(request, protocol.ProbeDone):
@@ -76,7 +80,7 @@ class ProbeAgent:
             match request:
                 case protocol.Dial(targets):
                     checks = [start(partial(self._check_reachable, target)) for target in targets]
-                    answer = protocol.Dialed([check.result() for check in checks])
+                    answer = protocol.Dialed([check.result() for check in checks], self._relayed_islands())
                 case protocol.MeasureHardware():
                     answer = protocol.HardwareMeasured(self._allocation.measure())
                 case _:
@@ -87,14 +91,34 @@ class ProbeAgent:
             connection.leave(f"failed with {type(error).__name__}: {describe(error)}")
 
     def _dial(self, target: protocol.Target) -> Channel:
+        """A direct connection is preferred to one through the relay."""
+        *preferred, last = self._addresses_of(target)
+        for address in preferred:
+            with suppress(OSError):
+                return self._dial_at(address, target)
+        return self._dial_at(last, target)
+
+    def _addresses_of(self, target: protocol.Target) -> list[str]:
+        if target.id in self._working_addresses:
+            return [self._working_addresses[target.id]]
+        if not self._coordinator_host:
+            return target.fallbacks or [target.address or self._coordinator_address]
         address = self._coordinator_address
         if target.address:
             address = addresses.as_seen_from(target.address, self._coordinator_host)
+        return list(dict.fromkeys([address, *target.fallbacks]))
+
+    def _relayed_islands(self) -> list[str]:
+        return [island for island, address in self._working_addresses.items() if RelayAddress.parse(address)]
+
+    def _dial_at(self, address: str, target: protocol.Target) -> Channel:
         timeout_s = self._timeout_s / 2
         try:
-            return dial(address, self._token, protocol.PROBING, min(CONNECT_S, timeout_s), timeout_s)
+            channel = dial(address, self._token, protocol.PROBING, min(CONNECT_S, timeout_s), timeout_s)
         except UserError:
             raise ConnectionError("something else answers there") from None
+        self._working_addresses[target.id] = address
+        return channel
 
     def _check_reachable(self, target: protocol.Target) -> str | None:
         """Why the target cannot be reached, or None if it can."""

@@ -38,6 +38,8 @@ class ProbeCoordinator:
         self._hardware: dict[str, Hardware] = {}
         self._dial_errors: dict[Pair, str | None] = {}
         """By source and target. None means that the source has reached the target."""
+        self._relayed: set[Pair] = set()
+        """The sources that have reached a target only through the relay, each with that target."""
         self._inflows: dict[Pair, protocol.Inflow] = {}
         """By sender and receiver."""
 
@@ -86,7 +88,8 @@ class ProbeCoordinator:
 
     def _target(self, name: str) -> protocol.Target:
         participant = self._participants[name]
-        return protocol.Target(participant.join.id, None if name == self._own_name else participant.address)
+        address = None if name == self._own_name else participant.address
+        return protocol.Target(participant.join.id, address, participant.join.fallbacks)
 
     def _check_reachability(self) -> None:
         targets = {name: [other for other in self._participants if other != name] for name in self._participants}
@@ -94,6 +97,8 @@ class ProbeCoordinator:
         for name, answer in self._request(requests, protocol.Dialed, self._answer_timeout_s).items():
             for target, error in zip(targets[name], answer.errors, strict=False):
                 self._dial_errors[name, target] = error
+                if self._participants[target].join.id in answer.relayed:
+                    self._relayed.add((name, target))
 
     def _measure_hardware(self) -> None:
         requests = dict.fromkeys(self._participants, protocol.MeasureHardware())
@@ -108,6 +113,9 @@ class ProbeCoordinator:
 
     def _can_dial(self, source: str, target: str) -> bool:
         return (source, target) in self._dial_errors and self._dial_errors[source, target] is None
+
+    def _dials_directly(self, source: str, target: str) -> bool:
+        return self._can_dial(source, target) and (source, target) not in self._relayed
 
     def _can_test(self, a: str, b: str) -> bool:
         return (self._can_dial(a, b) or self._can_dial(b, a)) and self._is_healthy(a) and self._is_healthy(b)
@@ -136,7 +144,8 @@ class ProbeCoordinator:
     def _test_concurrently(self, pairs: list[Pair]) -> list[PairTest]:
         requests = {}
         for a, b in pairs:
-            dialer, listener = (a, b) if self._can_dial(a, b) else (b, a)
+            a_dials = self._dials_directly(a, b) or (self._can_dial(a, b) and not self._dials_directly(b, a))
+            dialer, listener = (a, b) if a_dials else (b, a)
             ticket = new_id()
             requests[dialer] = protocol.RunPairTest(ticket, self._target(listener))
             requests[listener] = protocol.RunPairTest(ticket, None)
@@ -164,10 +173,9 @@ class ProbeCoordinator:
         error = self._dial_errors.get((source, target))
         if (source, target) not in self._dial_errors or (error and self._connections[target].loss):
             return ProbedLink(source, target, reachable=None)
+        link = ProbedLink(source, target, error is None, error, relayed=(source, target) in self._relayed)
         inflow = self._inflows.get((source, target))
-        if not inflow:
-            return ProbedLink(source, target, error is None, error)
-        return ProbedLink(source, target, error is None, error, inflow.bytes_per_s, inflow.round_trip_s)
+        return replace(link, bytes_per_s=inflow.bytes_per_s, round_trip_s=inflow.round_trip_s) if inflow else link
 
     def _describe_island(self, participant: Participant) -> ProbedIsland:
         return ProbedIsland(

@@ -38,6 +38,7 @@ class LocalIslands:
                 "token": session.token,
                 "coordinator_address": coordinator_address,
                 "host": host,
+                "relay": session.relay,
             }
             self._supervisor.start(name, __name__, start_message)
 
@@ -65,6 +66,7 @@ def main() -> None:
         machine=message["machine"],
         token=message["token"] or None,
         report=lambda *_, **__: None,
+        relay=message["relay"],
     )
     try:
         session.join([message["coordinator_address"]], None, lambda *_: None, message["host"])

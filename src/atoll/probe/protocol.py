@@ -16,6 +16,8 @@ from atoll.net.messages import DECODER, Address, Id, Name
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 
 MessageT = TypeVar("MessageT", bound="ProbeMessage")
+Fallbacks = Annotated[list[Address], Meta(max_length=2)]
+"""With `--relay`: an island's own address as any machine would write it, and then its address at the relay."""
 
 
 class ProbeMessage(Struct, frozen=True, tag=True):
@@ -35,6 +37,7 @@ class Join(ProbeMessage, frozen=True):
     num_islands: Annotated[int, Meta(ge=1, le=MAX_ISLANDS)]
     """How many islands that machine has."""
     address: Address
+    fallbacks: Fallbacks = []
 
 
 class ReachabilityCheck(ProbeMessage, frozen=True):
@@ -61,6 +64,7 @@ class Target(Struct, frozen=True):
     id: Id
     address: Address | None
     """None stands for the address at which the receiver has joined."""
+    fallbacks: Fallbacks = []
 
 
 class Dial(ProbeMessage, frozen=True):
@@ -72,6 +76,8 @@ class Dial(ProbeMessage, frozen=True):
 class Dialed(ProbeMessage, frozen=True):
     errors: Annotated[list[Text | None], Meta(max_length=MAX_ISLANDS)]
     """For each target, None if it answered."""
+    relayed: Annotated[list[Id], Meta(max_length=MAX_ISLANDS)] = []
+    """The targets that answered only through the relay."""
 
 
 class MeasureHardware(ProbeMessage, frozen=True):

@@ -16,6 +16,7 @@ from atoll.core.device import pick_device, use_threads
 from atoll.core.text import printable
 from atoll.diagnose.probe_results import ProbedIsland, ProbeResult
 from atoll.net import address as addresses
+from atoll.net.meeting import join_addresses
 from atoll.net.membership.contact import default_name
 from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import check_island_name
@@ -46,7 +47,9 @@ def probe(config: ProbeConfig) -> ProbeResult:
             host, port = addresses.split(config.listen or "127.0.0.1:0", "--listen")
             listener = stack.enter_context(addresses.listen_on(host, port, "--listen"))
             token = _announce(config, listener)
-        session = ProbeSession(allocation, name, may_rename=not config.name, machine=new_id(), token=token, report=_say)
+        session = ProbeSession(
+            allocation, name, may_rename=not config.name, machine=new_id(), token=token, report=_say, relay=config.relay
+        )
         local_islands = stack.enter_context(closing(LocalIslands(session)))
         if listener:
             return _coordinate(config, session, local_islands, listener)
@@ -58,7 +61,7 @@ def _announce(config: ProbeConfig, listener: socket.socket) -> str:
     if not config.listen:
         return secrets.token_hex(16)  # Nobody else is meant to come in, not even from this machine.
     address = addresses.join(*listener.getsockname()[:2])
-    token, how_to_join = listener_token("probe", str(Path.cwd()), address)
+    token, how_to_join = listener_token("probe", str(Path.cwd()), address, config.relay)
     _say("listening", f"Listening on {address}.\n{how_to_join}")
     return token
 
@@ -68,9 +71,7 @@ def _say(_kind: str, message: str, **_details: object) -> None:
 
 
 def _join(config: ProbeConfig, session: ProbeSession, local_islands: LocalIslands) -> ProbeResult:
-    candidates = [address.strip() for address in (config.join or "").split(",")]
-    for address in candidates:
-        addresses.split(address, "--join")
+    candidates = join_addresses(config.join or "", config.relay, session.token, "probe")
     if config.advertise:
         addresses.split(config.advertise, "--advertise", default_port=0)
     if config.model:

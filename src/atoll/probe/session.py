@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from atoll.core.errors import PeerLost, UserError, describe
 from atoll.diagnose.probe_results import ProbeResult
 from atoll.net import address as addresses
+from atoll.net.meeting import Presence, relay_advice
 from atoll.net.membership.contact import listen_near
+from atoll.net.relay.registration import RelayRegistration
 from atoll.net.transport.channel import Channel, PeerLeft
 from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import Listener, OnEvent
@@ -35,6 +37,7 @@ class ProbeSession:
     token: str | None
     """A joiner may have none, and then tries the one that this user's listener has generated."""
     report: OnEvent
+    relay: str | None = None
 
     def coordinate(
         self,
@@ -60,9 +63,12 @@ class ProbeSession:
 
         with ExitStack() as stack:
             admission = stack.enter_context(closing(Admission(agent.id, timeout_s, self.report)))
-            stack.callback(Listener(listener, self.token, protocol.PROBING, serve, self.report).close)
+            port = stack.enter_context(closing(Listener(listener, self.token, protocol.PROBING, serve, self.report)))
+            presence = Presence(listener.getsockname()[:2], self.relay, self.token, "probe", True, self.report)
+            stack.callback(presence.close)
+            presence.deliver_to(port.take)
             channel, own_address = _dial_coordinator([from_this_machine(address)], self.token)
-            _request_admission(channel, own_address, self._join_message(agent, address))
+            _request_admission(channel, own_address, self._join_message(agent, address, presence.registration))
             agent_run = start(lambda: agent.run(channel, own_address, timeout_s))
             stack.callback(wait, [agent_run])
             stack.callback(admission.close)  # That is what ends the agent.
@@ -86,14 +92,26 @@ class ProbeSession:
             agent = ProbeAgent(self.allocation, channel.token)
             listener, own_addresses = listen_near(host or channel.socket.getsockname()[0], 0, advertise)
             address = own_addresses[0]
-            stack.callback(Listener(listener, channel.token, protocol.PROBING, agent.serve, self.report).close)
-            welcome = _request_admission(channel, coordinator_address, self._join_message(agent, address))
+            port = Listener(listener, channel.token, protocol.PROBING, agent.serve, self.report)
+            stack.callback(port.close)
+            registration = None
+            if self.relay:
+                registration = RelayRegistration(self.relay, channel.token, "probe", False, self.report)
+                stack.callback(registration.close)
+                registration.deliver_to(port.take)
+            welcome = _request_admission(channel, coordinator_address, self._join_message(agent, address, registration))
             self.report("joined", f"Joined as {welcome.name}. Other islands will try {address}.")
             on_joined(coordinator_address, welcome.name)
             return agent.run(channel, coordinator_address, welcome.timeout_s)
 
-    def _join_message(self, agent: ProbeAgent, address: str) -> protocol.Join:
-        return protocol.Join(agent.id, self.name, self.may_rename, self.machine, self.allocation.num_islands, address)
+    def _join_message(self, agent: ProbeAgent, address: str, registration: RelayRegistration | None) -> protocol.Join:
+        fallbacks = []
+        if registration:
+            registration.wait(_ANSWER_TIMEOUT_S)  # Each island is dialed only once.
+            fallbacks = [*filter(addresses.is_absolute, [addresses.for_other_machines(address)])]
+            fallbacks.append(str(registration.address))
+        num_islands = self.allocation.num_islands
+        return protocol.Join(agent.id, self.name, self.may_rename, self.machine, num_islands, address, fallbacks)
 
 
 def from_this_machine(address: str) -> str:
@@ -113,6 +131,8 @@ def _dial_coordinator(candidates: Sequence[str], token: str | None) -> tuple[Cha
             except OSError as error:
                 errors[address] = error
         time.sleep(0.1)
+    if advice := relay_advice(candidates[-1], errors[candidates[-1]]):
+        raise UserError(advice)
     address = candidates[0]
     raise UserError(
         f"Cannot reach a probe at {address}: {describe(errors[address])}. Check that `atoll probe --listen` is "

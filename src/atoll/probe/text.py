@@ -57,7 +57,9 @@ def _link_row(link: ProbedLink) -> list[str]:
         link.target,
         "-" if link.bytes_per_s is None else bit_rate(link.bytes_per_s),
         "-" if link.round_trip_s is None else duration(link.round_trip_s),
-        {True: "open", False: f"unreachable: {link.error}", None: "-"}[link.reachable],
+        {True: "through the relay" if link.relayed else "open", False: f"unreachable: {link.error}", None: "-"}[
+            link.reachable
+        ],
     ]
 
 

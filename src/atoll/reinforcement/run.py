@@ -9,7 +9,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
-from atoll.net import address as addresses
+from atoll.net.meeting import join_addresses
 from atoll.net.membership.contact import default_name
 from atoll.net.messages import check_island_name
 from atoll.net.transport.token import given_token
@@ -74,8 +74,8 @@ def _summarize(result: TrainResult) -> dict[str, Any]:
     }
 
 
-def _run_worker(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
-    addresses.split(address, "--join")
+def _run_worker(config: RlConfig, join: str, token: str | None) -> dict[str, Any]:
+    address = ",".join(join_addresses(join, config.relay, token, "rl"))
     engine = replace(engine_config(config, pick_device(config.device)), model=config.model, layout=config.layout)
     degrees = degrees_of(engine)
     if degrees.dp * degrees.ep > 1:

@@ -15,6 +15,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.net import address as addresses
+from atoll.net.meeting import Presence
 from atoll.net.membership.fleet import Fleet
 from atoll.net.transport.token import listener_token
 from atoll.reinforcement.controller import RolloutController
@@ -46,6 +47,7 @@ class _WorkerPort(NamedTuple):
     listener: socket.socket
     address: str
     token: str
+    presence: Presence
 
 
 class RlTask(TrainingTask):
@@ -56,7 +58,7 @@ class RlTask(TrainingTask):
 
     def open(self, stack: ExitStack) -> None:
         rl = self._rl
-        self._port = _open_port(rl.listen, run_scope(rl.for_trainer()), stack) if rl.listen else None
+        self._port = _open_port(rl.listen, rl.relay, run_scope(rl.for_trainer()), stack) if rl.listen else None
         self._functions = stack.enter_context(closing(FunctionPool(rl.call_timeout, rl.call_processes)))
         self._rewards = WeightedRewards(listed(rl.reward), rl.weights_of_rewards, self._functions)
         self._tools = Tools(rl.tools, self._functions) if rl.tools else None
@@ -111,7 +113,8 @@ class RlTask(TrainingTask):
         with self._worker_stack:
             pool.open(state, telemetry.recorder, fleet.pulse)
             if self._port:
-                pool.accept_joiners(self._port.listener, self._port.token)
+                listener = pool.accept_joiners(self._port.listener, self._port.token)
+                self._port.presence.deliver_to(listener.take)
                 state.logger.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
             if not state.finished:
                 self._wait_for_workers(pool, state, heartbeat)
@@ -133,13 +136,16 @@ class RlTask(TrainingTask):
             pool.wakeup.clear()
 
 
-def _open_port(listen: str, scope: str, stack: ExitStack) -> _WorkerPort:
+def _open_port(listen: str, relay: str | None, scope: str, stack: ExitStack) -> _WorkerPort:
     """It prints the join command now. Once Weights & Biases has started, it stores and uploads all that is printed."""
     listener = stack.enter_context(addresses.listen_on(*addresses.split(listen, "--listen"), "--listen"))
     address = addresses.join(*listener.getsockname()[:2])
-    token, how_to_join = listener_token("rl", scope, address)
-    ProgressDisplay().say(how_to_join)
-    return _WorkerPort(listener, address, token)
+    token, how_to_join = listener_token("rl", scope, address, relay)
+    say = ProgressDisplay().say
+    say(how_to_join)
+    presence = Presence(listener.getsockname()[:2], relay, token, "rl", True, lambda _, message, **__: say(message))
+    stack.callback(presence.close)
+    return _WorkerPort(listener, address, token, presence)
 
 
 def _other_sample_logs(job: Job) -> list[Path]:

@@ -17,6 +17,7 @@ from atoll.core.device import num_accelerators
 from atoll.core.errors import PeerLost
 from atoll.core.progress import ProgressDisplay
 from atoll.core.text import printable
+from atoll.net.transport.listener import Listener
 from atoll.net.transport.roster import Roster
 from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
 from atoll.reinforcement.job import RlJob, max_running
@@ -128,8 +129,8 @@ class WorkerPool:
         self._frozen_weights = state.learner.executor.frozen_weights_on_gpu()
         self._is_open.set()
 
-    def accept_joiners(self, listener: socket.socket, token: str) -> None:
-        self._leader.accept_joiners(token, ROLLOUTS, listener)
+    def accept_joiners(self, listener: socket.socket, token: str) -> Listener:
+        return self._leader.accept_joiners(token, ROLLOUTS, listener)
 
     def close(self) -> None:
         self._is_closed = True

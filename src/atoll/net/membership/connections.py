@@ -2,6 +2,7 @@
 
 One of each pair must be able to call the other. Which one does not matter: the other asks to be called back.
 Addresses that lead to one island are its paths. Each has a control connection, and messages go on all of them.
+With a relay, islands that have no direct connection use one through the relay, and keep trying for a direct one.
 """
 
 import math
@@ -19,9 +20,12 @@ from atoll.core.errors import ProtocolError, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.mailbox import Mailbox
+from atoll.net.meeting import Presence, as_seen_on
 from atoll.net.membership.known_addresses import KnownAddresses
-from atoll.net.membership.peer import ControlConnection, Peer, PeerPath
+from atoll.net.membership.peer import RELAYED, ControlConnection, Peer, PeerPath
 from atoll.net.membership.state_machine import new_id
+from atoll.net.relay.client import RelayAddress
+from atoll.net.relay.outage import RelayContact
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import HANDSHAKE_S, dial
 from atoll.net.transport.listener import Listener, OnEvent
@@ -30,6 +34,7 @@ from atoll.net.waiting import close_result, first, start
 
 DIAL_S = 1.5
 """How long a known island's machine may take to accept a connection."""
+_RELAY_DIAL_S = 5.0
 
 
 class ConnectionHandler(Protocol):
@@ -68,6 +73,8 @@ class PeerConnections:
         self.on_event = on_event
         self._lock = threading.RLock()
         self._known = KnownAddresses()
+        self._known_at_relay = KnownAddresses()
+        self._presence: Presence | None = None
         self._published_addresses: list[str] = []
         self._peers: dict[str, Peer] = {}
         self._warned: set[str] = set()
@@ -77,6 +84,12 @@ class PeerConnections:
         self._hello: m.Hello
         self._handler: ConnectionHandler
         self._listener = listener and Listener(listener, token, m.TRAINING, self._serve, on_event)
+
+    def be_found(self, relay: str | None, is_first: bool) -> None:
+        """Announce this island on the local network, and register it at the `relay` if there is one."""
+        assert self._listener and self.bound
+        self._presence = Presence(self.bound, relay, self.token, m.TRAINING.verb, is_first, self.on_event)
+        self._presence.deliver_to(self._listener.take)
 
     def open(self, member: m.Member, run: str, handler: ConnectionHandler) -> None:
         """Start accepting peers. Only islands with the same `run` become peers."""
@@ -94,16 +107,24 @@ class PeerConnections:
         for peer in peers:
             self.drop(peer)
         self.mailbox.discard()
+        if self._presence:
+            self._presence.close()
 
     def add_addresses(self, found: Iterable[str], seed: bool = False, after_s: float = 0.0) -> None:
         """Add addresses at which to look for islands. A `seed` is one that the user gave."""
+        direct = [address for address in found if not RelayAddress.parse(address)]  # The relay lists its own.
         with self._lock:
-            self._known.add(found, time.monotonic() + after_s, seed)
+            self._known.add(direct, time.monotonic() + after_s, seed)
 
     def redial(self) -> None:
         """Dial the addresses that are due, and cut dead paths. Call it several times a second."""
         with self._lock:
-            due = self._known.due(time.monotonic(), self._peers, self._hello.member.id)
+            now = time.monotonic()
+            direct_peers = {peer_id for peer_id, peer in self._peers.items() if peer.is_direct}
+            due = self._known.due(now, direct_peers, self._hello.member.id)
+            if self._presence and self._presence.registration:
+                self._known_at_relay.keep_only(self._presence.registration.others, now)
+                due += self._known_at_relay.due(now, self._peers)
             has_changed = self._known.addresses != self._published_addresses
             self._published_addresses = self._known.addresses
             for peer in self._peers.values():
@@ -123,6 +144,23 @@ class PeerConnections:
     def live_addresses(self) -> list[str]:
         with self._lock:
             return [address for peer in self._peers.values() for address in peer.reachable_addresses]
+
+    @property
+    def own_addresses(self) -> list[str]:
+        """Where this island listens, for one that is connected through a relay and so cannot see its host."""
+        offered = map(addresses.for_other_machines, filter(None, [self.address, *self._other_addresses]))
+        return list(filter(addresses.is_absolute, offered))
+
+    @property
+    def relay_contact(self) -> RelayContact | None:
+        """None unless this island is registered at a relay."""
+        registration = self._presence.registration if self._presence else None
+        return registration.contact if registration else None
+
+    def is_relayed(self, peer: str) -> bool:
+        """Whether a peer is reached only through the relay."""
+        with self._lock:
+            return peer in self._peers and not self._peers[peer].is_direct
 
     def broadcast(self, message: m.IslandMessage, only: Iterable[str] | None = None) -> None:
         """Send without waiting, to all peers or `only` to these."""
@@ -200,10 +238,11 @@ class PeerConnections:
 
     def _dial(self, address: str) -> None:
         is_stranger = False
+        is_relayed = RelayAddress.parse(address) is not None
         try:
-            connection = dial(address, self.token, m.TRAINING, DIAL_S)
+            connection = dial(address, self.token, m.TRAINING, _RELAY_DIAL_S if is_relayed else DIAL_S)
             try:
-                connection.send(replace(self._hello, dialed=_endpoint(connection)))
+                connection.send(replace(self._hello_for(connection), dialed=_endpoint(connection)))
                 is_stranger = not self._run_control_connection(connection, connection.receive(HANDSHAKE_S), address)
             finally:
                 connection.close()
@@ -212,7 +251,14 @@ class PeerConnections:
         except OSError:
             pass
         with self._lock:
-            self._known.tried(address, time.monotonic(), is_stranger)
+            known = self._known_at_relay if is_relayed else self._known
+            known.tried(address, time.monotonic(), is_stranger)
+
+    def _hello_for(self, connection: Channel) -> m.Hello:
+        if not connection.is_relayed:
+            return self._hello
+        offered = self.own_addresses
+        return replace(self._hello, address=offered[0] if offered else None, other_addresses=offered[1:])
 
     def _call_back(self, route: str, ticket: str) -> None:
         with suppress(OSError, UserError, ProtocolError):
@@ -226,7 +272,7 @@ class PeerConnections:
             return connection.close()
         match request:
             case m.Hello():
-                connection.post(self._hello)
+                connection.post(self._hello_for(connection))
                 with suppress(OSError, UserError):
                     self._run_control_connection(connection, request, None)
                 connection.close()
@@ -239,29 +285,34 @@ class PeerConnections:
 
     def _run_control_connection(self, connection: Channel, hello: m.IslandMessage, route: str | None) -> bool:
         """Listen until the connection ends. False means that the other end is no part of this run."""
-        host = connection.socket.getpeername()[0]
+        host = connection.peer_host
         if not isinstance(hello, m.Hello):
             return False
         if hello.run != self._hello.run:
             self._warn_of_other_run(hello, host)
             return False
-        offered = [
-            addresses.as_seen_from(address, host) for address in filter(None, [hello.address, *hello.other_addresses])
-        ]
+        offered = as_seen_on(connection, filter(None, [hello.address, *hello.other_addresses]), host)
         path = PeerPath(_endpoint(connection), is_ours=True) if route else PeerPath(hello.dialed, is_ours=False)
         control = ControlConnection(connection, path)
         with self._lock:
-            for address in filter(None, (*offered, route)):
+            if route and path.is_relayed:
+                self._known_at_relay.note(route, hello.member.id, time.monotonic())
+            for address in filter(None, offered if path.is_relayed else (*offered, route)):
                 is_path = address == route or len(offered) > 1
                 self._known.note(address, hello.member.id, time.monotonic(), is_path)
             if self._closed or hello.member.id == self._hello.member.id:
                 return True
             peer = self._peers.setdefault(hello.member.id, Peer(hello.member, offered))
+            was_relayed = bool(peer.controls) and not peer.is_direct
             peer.add(control, route)
+            has_left_relay = was_relayed and peer.is_direct
         try:
             retransmit_promptly(connection.socket)
             connection.stream.allow_silence(self.failure_timeout_s)
             self._handler.on_connect(peer.member, host)
+            if has_left_relay:
+                message = f"Island {peer.member.name} is now connected directly, from {host}."
+                self.on_event("relay", message, island=peer.member.name, address=host)
             self.broadcast(m.Peers(self.live_addresses))
             while True:
                 self._handle_message(peer, connection.receive(math.inf), control, host)
@@ -278,6 +329,8 @@ class PeerConnections:
 
     def _handle_message(self, peer: Peer, message: m.IslandMessage, control: ControlConnection, host: str) -> None:
         with self._lock:
+            if not control.path.is_relayed:
+                peer.leave_relay()  # The message shows that the other end, too, has this connection.
             if not peer.is_fresh(message):
                 return
         match message:
@@ -287,7 +340,7 @@ class PeerConnections:
                 self._handler.on_telemetry(peer.member, message, seconds_since_data(control.connection.socket))
             case m.Peers(found):
                 # A newcomer calls everybody, so the others need call it only if it cannot.
-                found = [addresses.as_seen_from(address, host) for address in found]
+                found = as_seen_on(control.connection, found, host)
                 is_newcomer = control.path.is_ours and len(self._peers) == 1
                 self.add_addresses(found, after_s=0.0 if is_newcomer else 1.0)
                 self.redial()  # A pair that is not connected when a generation begins needs a third as its relay.
@@ -310,7 +363,7 @@ class PeerConnections:
 
 
 def _endpoint(connection: Channel) -> str:
-    return addresses.join(*connection.socket.getpeername()[:2])
+    return RELAYED if connection.is_relayed else addresses.join(*connection.socket.getpeername()[:2])
 
 
 def _in_background(work: Callable[..., None], *arguments: object) -> None:

@@ -4,23 +4,27 @@ import math
 import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from atoll.core.errors import PeerLost, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.files.fetcher import FetchResult, FileFetcher
-from atoll.net.transport.channel import unexpected
+from atoll.net.meeting import Unreachable, as_seen_on, relay_advice
+from atoll.net.relay.client import RelayAddress
+from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import OnEvent
+from atoll.net.waiting import close_result, first, start
 
 RETRY_S = 20.0
 """How long the run may take to start listening."""
 _CONNECT_S = 3.0
-
-
-class Unreachable(UserError):
-    """No island answered."""
+_DIRECT_S = 1.5
+_RETRY_PAUSE_S = 0.1
+_RELAY_RETRIES = 3
 
 
 def default_name() -> str:
@@ -34,7 +38,7 @@ class Contact:
         """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
         self._given = given
         self._token = token
-        deadline = time.monotonic() + RETRY_S
+        self._deadline = time.monotonic() + RETRY_S
         errors: dict[str, Exception] = {}
         while True:
             for address in dict.fromkeys([*given, *known]):
@@ -46,15 +50,13 @@ class Contact:
                 except UserError:
                     if address in given:
                         raise
-            if time.monotonic() >= deadline:
-                raise Unreachable(
-                    f"Cannot reach a run at {given[0]}: {describe(errors[given[0]])}. Check that --join matches an "
-                    "island's address, and that its firewall lets that port in."
-                )
-            time.sleep(0.1)
+            if time.monotonic() >= self._deadline:
+                raise Unreachable(_why_unreachable(given, errors))
+            time.sleep(_RETRY_PAUSE_S)
 
     def _request_offer(self, address: str, query: m.JoinQuery) -> None:
         connection = dial(address, self._token, m.TRAINING, _CONNECT_S, answer_s=2 * _CONNECT_S)
+        connected_at = time.monotonic()
         try:
             connection.send(query)
             # The island may still be preparing its data.
@@ -65,15 +67,20 @@ class Contact:
                 raise unexpected(answer)
         except BaseException:
             connection.close()
+            self._deadline += time.monotonic() - connected_at  # A long wait must leave time to dial again.
             raise
         self.address = address
         self.offer = answer
         self._connection = connection
         self.token = connection.token
-        host = connection.socket.getpeername()[0]
-        self.others = [addresses.as_seen_from(other, host) for other in answer.addresses]
+        self.others = as_seen_on(connection, answer.addresses, connection.peer_host)
         self.own_host: str = connection.socket.getsockname()[0]
         """This machine's address on the way to the run."""
+
+    @property
+    def direct_addresses(self) -> list[str]:
+        """Where the run's islands are, apart from at a relay."""
+        return self.others if RelayAddress.parse(self.address) else [self.address, *self.others]
 
     def fetch(
         self,
@@ -91,9 +98,11 @@ class Contact:
         # Each gets a second try, since it may have been only the connection that broke.
         candidates = list(dict.fromkeys([self.address, *self._given, *self.others]))
         untried = candidates[1:] + candidates
+        if RelayAddress.parse(self.address):
+            untried = [self.address] * _RELAY_RETRIES  # Each try covers all islands.
         while True:
             try:
-                fetcher = FileFetcher(lambda: dial(self.address, self.token, m.TRAINING), on_event)
+                fetcher = FileFetcher(self._dial_for_files, on_event)
                 return fetcher.fetch(files, into, have, parts)
             except PeerLost as error:
                 if not untried:
@@ -103,6 +112,38 @@ class Contact:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _dial_for_files(self) -> Channel:
+        """An island that answers directly spares the relay. A relay that restarts is waited for."""
+        if not RelayAddress.parse(self.address):
+            return dial(self.address, self.token, m.TRAINING)
+        if direct := self._dial_directly():
+            return direct
+        deadline = time.monotonic() + RETRY_S
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                return dial(self.address, self.token, m.TRAINING)
+            time.sleep(_RETRY_PAUSE_S)
+        return dial(self.address, self.token, m.TRAINING)
+
+    def _dial_directly(self) -> Channel | None:
+        calls = [start(partial(dial, other, self.token, m.TRAINING, _DIRECT_S, _CONNECT_S)) for other in self.others]
+        chosen = None
+        if calls:
+            with suppress(OSError, UserError):
+                chosen = first(calls)
+        for call in calls:
+            if call is not chosen:
+                call.add_done_callback(close_result)
+        return chosen.result() if chosen else None
+
+
+def _why_unreachable(tried: Sequence[str], errors: Mapping[str, Exception]) -> str:
+    """A relay comes last among the addresses, and its failure says the most."""
+    return relay_advice(tried[-1], errors[tried[-1]]) or (
+        f"Cannot reach a run at {tried[0]}: {describe(errors[tried[0]])}. Check that --join matches an "
+        "island's address, and that its firewall lets that port in."
+    )
 
 
 def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket.socket, list[str]]:

@@ -26,6 +26,7 @@ from atoll.net.membership.liveness import Liveness, ProgressWatchdog
 from atoll.net.membership.state_machine import Arrange, Membership
 from atoll.net.membership.telemetry_sender import TelemetrySender
 from atoll.net.messages import Phase
+from atoll.net.relay.outage import RelayOutage
 from atoll.net.transport.channel import Channel
 from atoll.net.transport.listener import OnEvent
 from atoll.net.waiting import Check, result, start
@@ -72,6 +73,8 @@ class Fleet:
         self._changed = threading.Condition()
         self._membership = Membership(member, min_islands, stale_s=timeout_s)
         self._liveness = Liveness(timeout_s)
+        self._relay_outage = RelayOutage()
+        self._relayed_peers: set[str] = set()
         self._watchdog = ProgressWatchdog(timeout_s, time.monotonic())
         self._heartbeat_s = min(0.25, timeout_s / 10)
         self._training_thread = threading.get_ident()
@@ -282,6 +285,10 @@ class Fleet:
         with self._changed:
             is_known = member.id in self._peer_names
             self._peer_names[member.id] = member.name
+            if self.connections.is_relayed(member.id):
+                self._relayed_peers.add(member.id)
+            else:
+                self._relayed_peers.discard(member.id)
             self._liveness.hear(member.id, time.monotonic())
             self.connections.broadcast(self._membership.own, [member.id])
         if not is_known:
@@ -293,6 +300,7 @@ class Fleet:
                 return
             _, before = membership.peers.get(member.id, (member, m.Status()))
             self._liveness.hear(member.id, time.monotonic())
+            self._relay_outage.regain(member.id)
             if status.phase is Phase.FINISHED and status.trouble:
                 self.run_is_over = True
                 self._remove_peer(member.id, None)
@@ -313,7 +321,7 @@ class Fleet:
     def on_disconnect(self, member: m.Member, reason: str) -> None:
         with self._updating():
             self._report_trouble("closed", member.id, f"vanished without a word: {reason}")
-            self._remove_peer(member.id, "lost", f"Lost island {member.name}: {reason}.")
+            self._lose_peer(member.id, f"Lost island {member.name}: {reason}.")
 
     def serve(self, connection: Channel, request: m.IslandMessage) -> None:
         match request:
@@ -324,7 +332,9 @@ class Fleet:
             case m.BandwidthRequest():
                 self.on_bandwidth_request(connection, request)
             case _:
-                self._join_service.serve(connection, request, self._names_in_use, self.connections.live_addresses)
+                own_addresses = self.connections.own_addresses if connection.is_relayed else []
+                addresses = own_addresses + self.connections.live_addresses
+                self._join_service.serve(connection, request, self._names_in_use, addresses)
 
     @staticmethod
     def refuse_follower(connection: Channel, _follower: str) -> None:
@@ -361,7 +371,14 @@ class Fleet:
         with self._changed:
             return {self.member.name, *self._peer_names.values()}
 
+    def _lose_peer(self, peer: str, message: str) -> None:
+        """It has gone without a word, so the cause may be the relay."""
+        if peer in self._relayed_peers:
+            self._relay_outage.lose(peer, time.monotonic())
+        self._remove_peer(peer, "lost", message)
+
     def _remove_peer(self, peer: str, kind: str | None, message: str = "") -> None:
+        self._relayed_peers.discard(peer)
         name = self._peer_names.pop(peer, None)
         self._membership.remove_peer(peer)
         self._liveness.forget(peer)
@@ -376,7 +393,9 @@ class Fleet:
         with self._changed:
             membership = self._membership
             yield membership
-            membership.advance(time.monotonic())
+            now = time.monotonic()
+            membership.awaits_relay = self._relay_outage.should_wait(self.connections.relay_contact, now)
+            membership.advance(now)
             if membership.failure:
                 for link in self._links:
                     link.fail(membership.failure)
@@ -421,7 +440,7 @@ class Fleet:
         for peer, silent_s in self._liveness.silent(now, self.connections.quiet_s).items():
             cause = f"silent for {silent_s:.1f} s, so it is frozen or cut off"
             self._report_trouble("silent", peer, f"was {cause}")
-            self._remove_peer(peer, "lost", f"Lost island {self._peer_names[peer]}: {cause}.")
+            self._lose_peer(peer, f"Lost island {self._peer_names[peer]}: {cause}.")
         if not membership.proposal:
             self._watchdog.last_progress = now  # Outside a generation, nobody waits for this island.
         stuck_s = self._watchdog.stuck_s(now)

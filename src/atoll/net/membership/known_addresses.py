@@ -43,6 +43,11 @@ class KnownAddresses:
             stalest = min(self._entries, key=lambda key: (self._entries[key].seed, self._entries[key].last_seen))
             del self._entries[stalest]
 
+    def keep_only(self, addresses: Collection[str], now: float) -> None:
+        """For a list that is known to be complete, as a relay's is."""
+        self._entries = {address: entry for address, entry in self._entries.items() if address in addresses}
+        self.add([address for address in addresses if address not in self._entries], now)
+
     def note(self, address: str, peer: str, now: float, is_path: bool = False) -> None:
         """Record that `peer` is at this address."""
         self.add([address], now)

@@ -13,6 +13,8 @@ from atoll.net.transport.sockets import backoff_s, hang_up, seconds_since_data
 
 DEAD_PATH_S = 5.0
 """How long a path may be silent while another is not. TCP would go on trying for minutes, ever more rarely."""
+RELAYED = "relay"
+"""The address of a path through a relay. Such a path serves only while there is no direct one."""
 _MAX_UNSENT_BYTES = 64 << 20
 _MAX_SEEN = 1024
 _LINK_IS_UP_S = 0.5
@@ -23,6 +25,10 @@ class PeerPath(NamedTuple):
     """As it was resolved, so that two names for one address are one path."""
     is_ours: bool
     """Whether this island dials it, or the other."""
+
+    @property
+    def is_relayed(self) -> bool:
+        return self.address == RELAYED
 
 
 class ControlConnection(NamedTuple):
@@ -56,7 +62,8 @@ class Peer:
     def add(self, control: ControlConnection, route: str | None) -> None:
         self.controls.append(control)
         self.sockets[control.connection.socket] = control.path
-        if control.path in self.routes or len(self._paths_dialed_by(control.path.is_ours)) < m.MAX_PATHS:
+        has_room = control.path.is_relayed or len(self._paths_dialed_by(control.path.is_ours)) < m.MAX_PATHS
+        if control.path in self.routes or has_room:
             self.routes[control.path] = route or ""
 
     def remove(self, control: ControlConnection) -> bool:
@@ -64,11 +71,24 @@ class Peer:
         self.controls.remove(control)
         if not self.is_up(control.path):
             self._cut(control.path)
-        return self.is_multipath and bool(self.controls)
+        return (self.is_multipath or control.path.is_relayed) and self.is_direct
+
+    @property
+    def is_direct(self) -> bool:
+        return any(not control.path.is_relayed for control in self.controls)
+
+    def leave_relay(self) -> None:
+        """Call it once both ends have a direct connection. Tensors on the relay move with the next generation."""
+        for control in self.controls:
+            if control.path.is_relayed:
+                self._cut(control.path)
 
     @property
     def paths(self) -> list[PeerPath]:
         """Those of the end that dials more of them: the other's may be the same wires, from the other side."""
+        if not self.is_direct:
+            relayed = {control.path for control in self.controls}
+            return sorted(relayed, key=lambda path: not path.is_ours)[:1]
         side = max(
             self._paths_dialed_by(True),
             self._paths_dialed_by(False),
@@ -83,14 +103,15 @@ class Peer:
     @property
     def sending_controls(self) -> list[ControlConnection]:
         """A message goes on every path, and once if there is only one."""
-        return self.controls if self.is_multipath else self.controls[:1]
+        controls = [control for control in self.controls if not control.path.is_relayed] or self.controls
+        return controls if self.is_multipath else controls[:1]
 
     @property
     def reachable_addresses(self) -> list[str]:
         """For other islands to try. A tunnel that begins on this machine is this island's own."""
         ports = {split(address, "")[1] for address in self.addresses}
         routes = []
-        for route in filter(None, self.routes.values()):
+        for route in (route for path, route in self.routes.items() if route and not path.is_relayed):
             host, port = split(route, "")
             if port in ports or not is_loopback(host):
                 routes.append(route)
@@ -134,7 +155,7 @@ class Peer:
         return True
 
     def _paths_dialed_by(self, this_island: bool) -> list[PeerPath]:
-        return [path for path in self.routes if path.is_ours == this_island]
+        return [path for path in self.routes if path.is_ours == this_island and not path.is_relayed]
 
     def _sockets_on(self, path: PeerPath) -> list[socket.socket]:
         return [sock for sock, socket_path in self.sockets.items() if socket_path == path]

@@ -52,6 +52,8 @@ class Membership:
         """Why the generation of `proposal` cannot go on."""
         self.hold_until = 0.0
         """No generation is proposed before this time, while peers may still be on their way."""
+        self.awaits_relay = False
+        """No generation is proposed meanwhile, since lost peers are expected back with their relay."""
         self.arrange: Arrange = lambda members: (members, [])
         self._stale_s = stale_s
         self._draw_id = draw_id
@@ -176,6 +178,8 @@ class Membership:
 
     def _should_propose(self, same_history: dict[str, Status], now: float) -> bool:
         own = self.own
+        if self.awaits_relay:
+            return False
         if now < self.hold_until or any(status.phase is not Phase.READY for status in same_history.values()):
             return False
         # A side trains on for a step or two while it pauses, so two sides at one step could overtake each other

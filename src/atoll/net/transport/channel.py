@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from atoll.core.errors import ProtocolError
+from atoll.net.transport.sockets import RelayedSocket
 from atoll.net.transport.tls import Bytes, TlsStream
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -69,6 +70,15 @@ class Channel:
     @property
     def socket(self) -> socket.socket:
         return self.stream.socket
+
+    @property
+    def is_relayed(self) -> bool:
+        return isinstance(self.socket, RelayedSocket)
+
+    @property
+    def peer_host(self) -> str:
+        """The other end's IP address, or words that stand for it if it is behind a relay. Raises `OSError`."""
+        return RelayedSocket.origin if self.is_relayed else self.socket.getpeername()[0]
 
     def send(self, message: Any) -> None:
         """Return once the kernel has taken the message."""

@@ -7,6 +7,8 @@ A proof is an HMAC, keyed by the token, of the listener's certificate and of wha
 middle must show a certificate of its own, so the proofs that it passes on fail. The caller goes first, so a stranger
 who connects gets nothing to test guesses against. This exchange must stay the same in every version of the protocol,
 so that two versions can tell each other apart.
+
+A relay could pose as the listener to get a caller's proof, so through a relay the key is the stretched token.
 """
 
 import hmac
@@ -18,11 +20,13 @@ from typing import NamedTuple
 
 from atoll.core.errors import ProtocolError, UserError
 from atoll.net import address as addresses
+from atoll.net.relay import client as relay_client
+from atoll.net.relay.protocol import Call
 from atoll.net.transport import sockets
 from atoll.net.transport.certificate import ALPN, ListenerIdentity, caller_context, hash_certificate
 from atoll.net.transport.channel import Channel, WireProtocol
 from atoll.net.transport.tls import PlainTextPeer, TlsStream
-from atoll.net.transport.token import kept_token
+from atoll.net.transport.token import kept_token, stretched
 
 VERSION = 8
 """Raise it with any change to the messages of training, serving or the probe, or to their order."""
@@ -72,22 +76,23 @@ def dial(
 ) -> Channel:
     """A channel to a listener that has proved the token. Raises `OSError` if there is no answer.
 
-    With no `token`, it tries the one that a listener of the same user has generated for that port.
+    `address` is `HOST:PORT` or a `RelayAddress`. With no `token`, it tries the one that a listener of the same user has
+    generated for that port.
     """
-    host, port = addresses.split(address, "--join")
-    sock = socket.create_connection((host, port), connect_s)
+    sock = _connect(address, token, protocol.verb, connect_s)
     try:
         sockets.tune(sock)
         deadline = time.monotonic() + answer_s
         stream = TlsStream(sock, caller_context())
         certificate_hash = hash_certificate(_start_tls(stream, address, deadline))
         # Only now, since a listener writes its token before it answers.
-        secret = token or kept_token(port) or ""
+        secret = token or kept_token(addresses.split(address, "--join")[1]) or ""
+        key = _proof_key(secret, sock)
         greeting = _Greeting(VERSION, protocol.verb).pack()
         transcript = certificate_hash + greeting
-        stream.write(greeting + sign(secret, b"caller" + transcript))
+        stream.write(greeting + sign(key, b"caller" + transcript))
         reply, proof = _read_greeting(stream, deadline)
-        if not (secret and hmac.compare_digest(proof, sign(secret, b"listener" + transcript + reply))):
+        if not (secret and hmac.compare_digest(proof, sign(key, b"listener" + transcript + reply))):
             problem = "has another token" if token else "needs a token"
             raise UserError(
                 f"The run at {address} {problem}. Paste the join command that it printed, "
@@ -108,17 +113,29 @@ def answer(sock: socket.socket, identity: ListenerIdentity, token: str, protocol
     stream.handshake(deadline)
     greeting, proof = _read_greeting(stream, deadline)
     transcript = identity.certificate_hash + greeting
-    if not hmac.compare_digest(proof, sign(token, b"caller" + transcript)):
+    key = _proof_key(token, sock)
+    if not hmac.compare_digest(proof, sign(key, b"caller" + transcript)):
         stream.write(bytes(_GREETING.size + _PROOF_BYTES))
         raise ProtocolError("it has the wrong token")
     reply = _Greeting(VERSION, protocol.verb).pack()
-    stream.write(reply + sign(token, b"listener" + transcript + reply))
+    stream.write(reply + sign(key, b"listener" + transcript + reply))
     caller = _Greeting.unpack(greeting)
     if caller.version != VERSION:
         raise ProtocolError(f"it speaks protocol version {caller.version}, and this run {VERSION}")
     if caller.verb != protocol.verb:
         raise ProtocolError(f"it runs `atoll {caller.verb}`")
     return Channel(stream, protocol, token)
+
+
+def _connect(address: str, token: str | None, verb: str, connect_s: float) -> socket.socket:
+    if relayed := relay_client.RelayAddress.parse(address):
+        assert token
+        return relay_client.connect(relayed.relay, Call(relayed.listener), token, verb, connect_s)
+    return socket.create_connection(addresses.split(address, "--join"), connect_s)
+
+
+def _proof_key(token: str, sock: socket.socket) -> str:
+    return stretched(token) if isinstance(sock, sockets.RelayedSocket) else token
 
 
 def _start_tls(stream: TlsStream, address: str, deadline: float) -> bytes:

@@ -16,6 +16,13 @@ _TCP_THIN_LINEAR_TIMEOUTS = 16
 _LONGEST_POLL_S = 86400.0
 
 
+class RelayedSocket(socket.socket):
+    """A connection to a relay, which forwards it to another machine."""
+
+    origin = "the relay"
+    """What messages say in place of the other machine's address."""
+
+
 def tune(sock: socket.socket) -> None:
     """Send small messages at once, and probe an idle connection, which also keeps a home router from forgetting it."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -1,5 +1,6 @@
 """The secret that the machines of a run share: `ATOLL_TOKEN`, or one that the listener generates."""
 
+import functools
 import hashlib
 import os
 import secrets
@@ -26,6 +27,16 @@ def given_token() -> str | None:
             "Make one with `openssl rand -hex 32`, or unset it, and --listen generates one."
         )
     return token or None
+
+
+@functools.lru_cache(maxsize=8)
+def stretched(token: str) -> str:
+    """A key from which each guess of the token costs 32 MB and a run of scrypt.
+
+    All that a relay or the local network gets to see is derived from this, and not from the token.
+    """
+    secret = token.encode(errors="surrogateescape")
+    return hashlib.scrypt(secret, salt=b"atoll meeting", n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=32).hex()
 
 
 def generated_secret(scope: str, port: int) -> tuple[str, Path]:
@@ -62,26 +73,27 @@ def keep_for_port(token: str, port: int) -> None:
                 _write_private(folder / f"port-{port}", path.name)
 
 
-def listener_token(verb: str, scope: str, listener_address: str) -> tuple[str, str]:
+def listener_token(verb: str, scope: str, listener_address: str, relay: str | None = None) -> tuple[str, str]:
     """The token of a `--listen` port, and the lines that tell the user how to join.
 
     The lines may hold the token, so they are for the terminal and never for a run's files.
     """
     if token := given_token():
-        command = join_command(verb, listener_address, None)
+        command = join_command(verb, listener_address, None, relay)
         return token, f"To join from a machine with the same ATOLL_TOKEN:\n  {command}"
     port = addresses.split(listener_address, "--listen")[1]
     token, path = generated_secret(f"{verb} {scope}", port)
-    command = join_command(verb, listener_address, token)
+    command = join_command(verb, listener_address, token, relay)
     return token, f"Generated a token, which is kept in {path}. To join:\n  {command}"
 
 
-def join_command(verb: str, listener_address: str, generated_token: str | None) -> str:
+def join_command(verb: str, listener_address: str, generated_token: str | None, relay: str | None = None) -> str:
     """A command to paste on another machine. A token that the user has set is not printed."""
-    address = addresses.for_other_machines(listener_address)
+    option = "--relay" if relay else "--join"
+    address = relay or addresses.for_other_machines(listener_address)
     if address.startswith("["):
         address = f"'{address}'"  # A shell would read the brackets as a pattern.
-    command = f"atoll {verb} --join {address}"
+    command = f"atoll {verb} {option} {address}"
     return f"ATOLL_TOKEN={generated_token} {command}" if generated_token else command
 
 

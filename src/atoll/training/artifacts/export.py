@@ -27,7 +27,7 @@ from atoll.training.telemetry.logger import encode_line, read_lines
 _QLORA_MODEL_DTYPE = torch.bfloat16
 _MERGING_COPIES = 2.25
 _SYNC_OPTIONS = ("stragglers", "burst", "window", "grace", "delay_profile")
-_FLEET_OPTIONS = ("out", "store", "listen", "min_islands", "join", "advertise")
+_FLEET_OPTIONS = ("out", "store", "listen", "min_islands", "join", "relay", "advertise")
 _STANDALONE_OPTIONS: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_SYNC_OPTIONS + _FLEET_OPTIONS)
 """With these, the options of one run of a sweep repeat it on one machine."""
 

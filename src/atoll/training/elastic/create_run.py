@@ -34,11 +34,13 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
         stack.callback(listener.close)
     token = secret
     if config.listen and address:
-        token, how_to_join = listener_token("train", run_scope(config), address)
+        token, how_to_join = listener_token("train", run_scope(config), address, config.relay)
         logger.event("listening", f"Listening on {address}.", address=address)
         logger.display.say(how_to_join)
     connections = PeerConnections(listener, address, token, logger.event)
     stack.callback(connections.close)
+    if config.listen:
+        connections.be_found(config.relay, is_first=True)
     job, start = prepare_run(config, task.prepare)
     job = training_parts(config).tune_job(job)
     folder = RunDirectory(job.config.out or "")

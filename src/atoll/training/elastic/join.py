@@ -12,8 +12,9 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.net import address as addresses
+from atoll.net.meeting import Unreachable, join_addresses
 from atoll.net.membership.connections import PeerConnections
-from atoll.net.membership.contact import Contact, Unreachable, default_name, listen_near
+from atoll.net.membership.contact import Contact, default_name, listen_near
 from atoll.net.messages import JoinQuery, check_island_name
 from atoll.net.transport.token import given_token, keep_for_port, kept_token
 from atoll.scoring.prompts import load_prompts
@@ -29,16 +30,15 @@ from atoll.training.telemetry.trackers import open_trackers
 
 def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootstrap:
     """The port and the folder are held for as long as `stack` lasts."""
-    given = [address.strip() for address in (own_config.join or "").split(",")]
-    for address in given:
-        addresses.split(address, "--join")
     if own_config.delay_profile:
         raise UserError("The run's first island chooses the code. Give --delay-profile there, and not with --join.")
     earlier, record = _find_earlier_folder(own_config)
     name = check_island_name(own_config.name or (record.name if record else default_name()))
     token = given_token()
     contact: Contact | None = None
+    given: list[str] = []
     try:
+        given = join_addresses(own_config.join or "", own_config.relay, token, "train")
         contact = Contact(
             given, record.addresses if record else [], JoinQuery(name, may_rename=not own_config.name), token
         )
@@ -59,7 +59,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         join_config = read_join_config(contact.offer)
         name = contact.offer.name
         host = contact.own_host
-        known_addresses = [contact.address, *contact.others]
+        known_addresses = contact.direct_addresses
         min_islands = max(2, join_config.needs)
     # Hashed, so that no peer chooses a path.
     out = own_config.out or f"runs/joined-{derive(str(sorted(join_config.identity.items())), name) % 16**6:06x}"
@@ -82,6 +82,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         describe_data(job, logger)
         run_teacher(job, logger)
     connections.add_addresses(given, seed=True)
+    connections.be_found(own_config.relay, is_first=False)
     if record:
         known_addresses += record.addresses
     return Bootstrap(
@@ -138,6 +139,8 @@ def join_local_island(
         job = dataclasses.replace(job, eval_prompts=load_prompts(Path(description["prompts"])))
     if description["teacher_targets"]:
         job = job.with_teacher_targets(Path(description["teacher_targets"]))
+    if config.relay:
+        connections.be_found(config.relay, is_first=False)
     name = f"island-{index}" if description["name"] == "island-0" else f"{description['name']}-{index}"
     return Bootstrap(
         job=job,

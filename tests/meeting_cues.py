@@ -1,0 +1,13 @@
+"""For a process that looks for a run on the local network. Each is a function that it calls first."""
+
+import os
+
+from atoll.net import meeting
+
+
+def search_briefly():
+    meeting.SEARCH_S = 2.0
+
+
+def stay_unannounced():
+    os.environ["ATOLL_ANNOUNCE"] = "0"
