@@ -356,15 +356,31 @@ RL = (
     ),
 )
 
+_SERVING_POOL = given("pool")
 SERVING = (
+    *(
+        Refusal(
+            _SERVING_POOL,
+            "A pool chooses its own stages and replicas, with one process on each machine.",
+            f"Leave out {flag(option)}. For several GPUs in a machine, start a joiner for each.",
+            beside=given(option),
+        )
+        for option in ("layout", "remote_ranks", "prefill_workers")
+    ),
+    Refusal(
+        given("pool_codec"),
+        "It compresses the activations between a pool's stages.",
+        "Add --pool, or leave it out.",
+        needs=(_SERVING_POOL, _JOIN),
+    ),
     *(
         Refusal(
             given("top_pages"),
             "Sparse attention is implemented for one new token at a time, and speculative decoding verifies several.",
             _LEAVE_ONE_OUT,
-            beside=given(option),
+            beside=feature,
         )
-        for option in ("speculate", "draft_model")
+        for feature in (given("speculate", unless=0), given("draft_model"))
     ),
     Refusal(
         given("draft_model"),
@@ -373,6 +389,17 @@ SERVING = (
         beside=given("prefill_workers"),
     ),
 )
+
+GENERATION = (
+    Refusal(
+        _SERVING_POOL,
+        "The other machines need an address to join.",
+        "Add --listen HOST:PORT, such as --listen 0.0.0.0:8000.",
+        needs=(given("listen"),),
+    ),
+    Refusal(given("listen"), "Only a pool's machines join generate.", _LEAVE_OUT, needs=(_SERVING_POOL,)),
+)
+"""Checked in `generate`, beside `SERVING`."""
 
 SERVING_LAYOUT = (
     Refusal(

@@ -9,6 +9,7 @@ from tyro.conf import DisallowNone
 
 from atoll.config import combinations, sections
 from atoll.config.options import STRICT, Count, NotNegative, Positive, Seconds, Size, SmallCount, Text
+from atoll.config.pool import PoolOptions
 from atoll.config.scopes import FromServer, Scope, options_marked
 from atoll.config.sections import LayoutText
 
@@ -82,15 +83,17 @@ class SchedulerOptions:
 class SpeculationOptions:
     title: ClassVar[str] = "Speculative decoding"
 
-    speculate: Annotated[int, Field(gt=0, le=16)] | None = None
+    speculate: Annotated[int, Field(ge=0, le=16)] | None = None
     """Draft tokens in each step of speculative decoding, taken from the text so far or from --draft-model. The
-    outputs stay the same. By default none, or 4 with --draft-model."""
+    outputs stay the same. By default none, 4 with --draft-model, or up to 7 in a --pool. 0 turns it off."""
     draft_model: Text | None = None
     """Smaller model with the same tokenizer, which proposes the draft tokens."""
 
     @property
     def num_draft_tokens(self) -> int:
-        return self.speculate or (4 if self.draft_model else 0)
+        if self.speculate is not None:
+            return self.speculate
+        return 4 if self.draft_model else 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,9 +177,20 @@ class OfflineSamplingOptions(SamplingOptions):
     """Go on past the end-of-sequence token, until --max-tokens."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OfflinePoolOptions(PoolOptions):
+    listen: Text | None = None
+    """HOST:PORT at which the other machines of a --pool join, with `atoll serve --join`."""
+
+
 @dataclass(frozen=True, kw_only=True, config=STRICT)
-class GenerateConfig(OfflineSamplingOptions, EngineConfig, PromptFileOptions):
+class GenerateConfig(OfflinePoolOptions, OfflineSamplingOptions, EngineConfig, PromptFileOptions):
     """The options of `atoll generate`."""
+
+    @model_validator(mode="after")
+    def _check_generation(self) -> "GenerateConfig":
+        combinations.check(combinations.GENERATION, self)
+        return self
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -209,14 +223,14 @@ class ServingWorkerOptions:
     title: ClassVar[str] = "Several machines"
 
     join: Text | None = None
-    """HOST:PORT of a server to work for, which sends the model. The worker takes a vacant rank, or else adds a
-    replica."""
+    """HOST:PORT of a server to work for, which sends the model. The worker takes a vacant rank or a stage of the
+    server's --pool, or else adds a replica."""
     remote_ranks: SmallCount | None = None
     """Ranks of --layout that workers on other machines fill. The server waits for them."""
     joiners: bool = False
-    """Accept workers that have ATOLL_TOKEN, which must differ from the API keys. --remote-ranks implies it."""
+    """Accept workers that have ATOLL_TOKEN, which must differ from the API keys. --remote-ranks and --pool imply it."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
-class ServeConfig(ServingWorkerOptions, EngineConfig, ServerOptions):
+class ServeConfig(PoolOptions, ServingWorkerOptions, EngineConfig, ServerOptions):
     """The options of `atoll serve`."""

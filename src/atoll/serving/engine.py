@@ -13,6 +13,7 @@ from torch import Tensor
 
 from atoll.core.device import synchronize
 from atoll.core.errors import PeerLost, describe_failure
+from atoll.serving.lookahead import Lookahead
 from atoll.serving.messages import Cancel, EngineCommand, EngineReport, Request, RequestUpdate, SetAdapter, SetWeights
 from atoll.serving.output_processor import OutputProcessor
 from atoll.serving.runner.base import Runner
@@ -22,6 +23,7 @@ from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 from atoll.serving.spec_decode import Proposer
 
 _IDLE_POLL_S = 0.25
+_NUM_TIMED_PASSES = 32
 _MASK_WAIT_S = 0.005
 _MASK_WAIT_SHARE = 0.25
 """The engine waits for grammars' token masks for `_MASK_WAIT_S`, or this share of the forward pass if that is longer.
@@ -38,6 +40,8 @@ class _Batch:
     wait_for_logits: Callable[[], Tensor | None]
     start_time: float
     failure: str | None = None
+    is_lookahead: bool = False
+    """Whether it was launched on draft tokens alone, before the pass that verifies them had ended."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,18 @@ class Engine:
         context: int,
         is_multi_rank: bool,
         say: Callable[[str], None],
+        lookahead: Lookahead | None = None,
     ) -> None:
         self.context = context
         """The most tokens that a prompt and its completion may have together."""
         self._runner = runner
         self._scheduler = scheduler
         self._output_processor = output_processor
-        self._proposer = proposer
+        self._proposer = lookahead or proposer
+        self._lookahead = lookahead
+        self._batches = deque[_Batch]()
+        """Only pipeline parallelism has more than one in flight."""
+        self._decode_times_s = deque[float](maxlen=_NUM_TIMED_PASSES)
         self._device = device
         self._is_multi_rank = is_multi_rank
         self._say = say
@@ -92,7 +101,7 @@ class Engine:
     @torch.no_grad()
     def run(self, on_report: Callable[[EngineReport], None], should_pause: Callable[[], bool] = lambda: False) -> None:
         """Runs until `stop`, or until `should_pause` with no batch in flight. Raises `PeerLost` if a rank is lost."""
-        batches = deque[_Batch]()  # Only pipeline parallelism has more than one in flight.
+        batches = self._batches
         waits_for_grammars = False
         self._phase_start = time.monotonic()
         on_report(self._take_report())
@@ -102,8 +111,7 @@ class Engine:
             self._admit_compiled()
             self._commit_pending()
 
-            while len(batches) < self._runner.depth and (chunks := self._scheduler.schedule(time.monotonic())):
-                batches.append(self._launch(chunks))
+            self._fill_pipeline()
             waits_for_grammars = not batches and bool(self._compiling or self._pending_commits)
 
             if batches:
@@ -182,16 +190,31 @@ class Engine:
         self._scheduler.remove(sequence)
         self._runner.forget(sequence)
         self._output_processor.forget(sequence)
+        if self._lookahead:
+            self._lookahead.forget(sequence)
 
     # One batch
 
-    def _launch(self, chunks: list[ScheduledChunk]) -> _Batch:
+    def _fill_pipeline(self) -> None:
+        """The scheduler's batches come first. Time that the first stage has left goes to draft tokens."""
+        batches = self._batches
+        while sum(not batch.is_lookahead for batch in batches) < self._runner.depth:
+            chunks = self._scheduler.schedule(time.monotonic())
+            if not chunks:
+                break
+            batches.append(self._launch(chunks))
+        while self._lookahead and (chunk := self._lookahead.next_chunk()):
+            batches.append(self._launch([chunk], is_lookahead=True))
+            self._counts["lookahead_passes"] += 1
+            self._counts["guessed_tokens"] += 1
+
+    def _launch(self, chunks: list[ScheduledChunk], is_lookahead: bool = False) -> _Batch:
         start_time = self._end_phase("schedule")
         try:
-            if self._proposer:
+            if self._proposer and not is_lookahead:
                 self._proposer.propose(chunks)
                 self._end_phase("guess")
-            batch = _Batch(chunks, self._runner.start(chunks), start_time)
+            batch = _Batch(chunks, self._runner.start(chunks), start_time, is_lookahead=is_lookahead)
         except Exception as error:
             batch = _Batch(chunks, lambda: None, start_time, self._describe_or_raise(error))
         self._end_phase("forward")
@@ -212,6 +235,8 @@ class Engine:
         batch_s = now - batch.start_time
         self._scheduler.record_batch_time(batch.chunks, batch_s)
         self._counts["passes"] += 1
+        if all(chunk.sequence.num_output and len(chunk.tokens) == 1 for chunk in batch.chunks):
+            self._decode_times_s.append(batch_s)
 
         masks = []
         for chunk, update in zip(batch.chunks, updates, strict=True):
@@ -236,6 +261,11 @@ class Engine:
         self._counts["computed_tokens"] += len(chunk.tokens)
         self._counts["guessed_tokens"] += len(chunk.draft_tokens)
         self._counts["kept_guesses"] += max(len(new_tokens) - 1, 0)
+        if self._lookahead:
+            goes_on = not (sequence.is_cancelled or (update and update.finish))
+            self._drop_batches(self._lookahead.on_commit(sequence, new_tokens, goes_on, now))
+            if sequence.in_flight:
+                self._counts["kept_guesses"] += 1
 
         if sequence.is_cancelled:
             self._remove(sequence)
@@ -245,6 +275,14 @@ class Engine:
             self._updates.append(update)
             if update.finish or sequence.request.prefill_only:
                 self._remove(sequence)
+
+    def _drop_batches(self, chunks: list[ScheduledChunk]) -> None:
+        """Each of the chunks is a batch of draft tokens that the model has rejected."""
+        dropped = set(map(id, chunks))
+        kept = [batch for batch in self._batches if id(batch.chunks[0]) not in dropped]
+        self._batches.clear()
+        self._batches.extend(kept)
+        self._counts["guessed_tokens"] += sum(len(chunk.draft_tokens) for chunk in chunks)
 
     # Failed batches
 
@@ -333,7 +371,8 @@ class Engine:
             "pages_used": scheduler.block_pool.num_used,
             "pages": scheduler.block_pool.num_blocks,
         }
-        report = EngineReport(self._updates, gauges, dict[str, float](self._counts), self._weight_version)
+        counts = dict[str, float](self._counts)
+        report = EngineReport(self._updates, gauges, counts, self._weight_version, min(self._decode_times_s, default=0))
         self._updates = []
         self._counts.clear()
         return report

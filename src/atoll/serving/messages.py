@@ -164,3 +164,5 @@ class EngineReport(EngineMessage, frozen=True):
     """Increments since the last report, such as the number of forward passes."""
     version: int | None = None
     """The weight version in use, if a trainer has sent weights."""
+    decode_s: float = 0.0
+    """The time of the fastest recent decode step, which depends little on the load. It is 0 before the first."""

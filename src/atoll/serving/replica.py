@@ -26,6 +26,7 @@ from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model, resident_model
 from atoll.serving.engine import Engine
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
+from atoll.serving.lookahead import Lookahead, Pipeline
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.output_processor import OutputProcessor
@@ -45,6 +46,7 @@ from atoll.serving.weight_sync import TrainedWeights
 
 Say = Callable[[str], None]
 _DEFAULT_CACHE_TOKENS = 2**16
+_MAX_CACHE_TOKENS = 2**30
 _BASE_WEIGHTS_SHARE = 2 / 3
 """Of a GPU's memory for the KV cache, the most that is kept for the base weights into which adapters are merged."""
 _OPTIONS_THAT_NEED_PAGED_CACHE = ("memory", "speculate", "draft_model", "top_pages", "prefill_workers")
@@ -87,9 +89,15 @@ def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) ->
 
 
 def load_stage(
-    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, position: ReplicaPosition
+    config: EngineConfig,
+    folder: Path,
+    plan: ServingPlan,
+    rank: int,
+    backend: Backend,
+    position: ReplicaPosition,
+    weights: Mapping[str, Tensor] | None = None,
 ) -> Stage:
-    shard = load_shard(config, folder, plan, rank, backend, position.count, position.bytes_on(backend.device))
+    shard = load_shard(config, folder, plan, rank, backend, position.count, position.bytes_on(backend.device), weights)
     stage = Stage(config, shard, plan, backend)
     release_memory()
     return stage
@@ -122,7 +130,10 @@ def blocks_that_fit(stage: Stage, *others: Stage) -> int:
 
 
 class ServingReplica:
-    """Rank 0 of a replica: its part of the model, any draft model, and the settings of its engines."""
+    """Rank 0 of a replica: its part of the model, any draft model, and the settings of its engines.
+
+    Every machine of a pool has one, since any of them may get the first stage.
+    """
 
     def __init__(
         self,
@@ -132,12 +143,14 @@ class ServingReplica:
         has_remote_ranks: bool,
         say: Say,
         backend: Backend | None = None,
+        is_pooled: bool = False,
     ) -> None:
         """With a `backend`, the process's threads and allocator stay as its owner has set them."""
         self._config = config
         self._model_info = model_info
         self._position = position
         self._say = say
+        self._is_pooled = is_pooled
         self._backend = backend or set_up_backend(config, position, say)
         self.device = self._backend.device
         self.dtype_name: Any = str(self._backend.weight_dtype).removeprefix("torch.")
@@ -151,10 +164,16 @@ class ServingReplica:
         try:
             self.plan = make_serving_plan(config, model_info.model_config, has_remote_ranks)
         except NotImplementedError as error:
+            if is_pooled:
+                raise UserError(f"This model cannot take --pool: {error}. Serve it on one machine.") from None
             self._refuse_paged_options(str(error))
             say(f"This model runs one request at a time in each forward pass, with no prefix cache: {error}.")
         if self.plan and config.affinity:
             self.plan = replace(self.plan, placement=self._place_experts(config.affinity, self.plan))
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
 
     def load(self) -> None:
         config = self._config
@@ -165,16 +184,34 @@ class ServingReplica:
             load_virtual_tokens(model, folder)
             self._stock_runner = StockRunner(model, backend.device, self._say)
             return
-        position = self._position
-        if config.draft_model:
-            self._draft_stage, self._proposer = self._load_draft_model(config.draft_model)
-            if not backend.uses_host_memory:
-                # The draft model's activations and graphs have no memory yet, so what is free now would be too much.
-                left = int(self._draft_stage.loaded.cache_bytes / SERVING_MEMORY_SHARE)
-                position = replace(position, gpu_bytes=(left,) * num_accelerators(config.device))
-        self.stage = load_stage(config, folder, self.plan, 0, backend, position)
-        if self.stage.loaded.window.is_streaming:
-            self._say("The weights do not all fit in memory, so some are read from disk in every forward pass.")
+        self.load_draft()
+        self._load_stage(config, self.plan, 0)
+
+    def load_draft(self) -> None:
+        """Loads the draft model, if there is one."""
+        if self._config.draft_model and self._config.num_draft_tokens:
+            self._draft_stage, self._proposer = self._load_draft_model(self._config.draft_model)
+
+    @property
+    def pool_stage_config(self) -> EngineConfig:
+        """It sizes a pool's stage. `Lookahead` bounds the logits, and the KV cache may take all that is left."""
+        config = self._config
+        return replace(
+            config,
+            speculate=None,
+            draft_model=None,
+            max_running=max(config.max_running, 1 + config.num_draft_tokens),
+            cache_tokens=self.wanted_kv_blocks() * BLOCK_SIZE,
+        )
+
+    def load_pool_stage(self, plan: ServingPlan, rank: int, weights: Mapping[str, Tensor]) -> None:
+        self._load_stage(self.pool_stage_config, plan, rank, weights)
+
+    def unload_stage(self) -> None:
+        self.stage = None
+        if self._draft_stage:
+            self._draft_stage.open(1)
+        release_memory()
 
     def trained(self, follow: FollowTrainer) -> TrainedWeights:
         """The mapping from a trainer's parameters to this model's weights."""
@@ -191,16 +228,26 @@ class ServingReplica:
         spare_bytes = stage.loaded.cache_bytes - self._num_blocks * stage.cache.page_bytes if stage else 0
         trained.merge_on(self._backend, resident, spare_bytes)
 
+    def wanted_kv_blocks(self) -> int:
+        """The size of the KV cache in blocks, if memory does not limit it."""
+        config = self._config
+        context = self._model_info.context
+        if self.plan and not config.cache_tokens and not self._backend.uses_host_memory:
+            return blocks_for(min(config.max_running * context, _MAX_CACHE_TOKENS))
+        return blocks_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
+
+    def max_kv_blocks(self) -> int:
+        """How many blocks of KV cache this process has room for."""
+        return blocks_that_fit(*self._stages)
+
     def num_kv_blocks(self, other_limits: list[int], keeps_base_weights: bool) -> int:
         """The size of the KV cache in blocks, given how many the other ranks have room for."""
         config = self._config
         context = self._model_info.context
-        wanted = blocks_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
+        wanted = self.wanted_kv_blocks()
         if not self.stage:
             return wanted
-        if not config.cache_tokens and not self._backend.uses_host_memory:
-            wanted = blocks_for(config.max_running * context)
-        max_blocks = min([blocks_that_fit(*self._stages), *other_limits])
+        max_blocks = min([self.max_kv_blocks(), *other_limits])
         required = {"--cache-tokens": config.cache_tokens, "--context": config.context, "A KV cache of": BLOCK_SIZE}
         for what, num_tokens in required.items():
             if num_tokens and blocks_for(num_tokens) > max_blocks:
@@ -212,26 +259,42 @@ class ServingReplica:
             wanted = min(wanted, max(self._blocks_beside_base_weights(self.stage), blocks_for(context)))
         return min(wanted, max_blocks)
 
-    def engine(self, num_blocks: int, multi_rank_runner: Runner | None = None) -> Engine:
-        """A new engine with an empty KV cache."""
+    def engine(
+        self, num_blocks: int, multi_rank_runner: Runner | None = None, pipeline: Pipeline | None = None
+    ) -> Engine:
+        """A new engine with an empty KV cache. It keeps draft tokens in flight through a pool's `pipeline`."""
         self._num_blocks = num_blocks
         for stage in self._stages:
             stage.open(num_blocks)
         runner = multi_rank_runner or (PagedRunner(self.stage) if self.stage else self._stock_runner)
+        scheduler = self._scheduler(num_blocks, runner.depth)
         return Engine(
             runner,
-            self._scheduler(num_blocks, runner.depth),
+            scheduler,
             OutputProcessor(self._model_info.grammars, self.device),
             self._proposer,
             self.device,
             context=min(self._model_info.context, num_blocks * BLOCK_SIZE),
             is_multi_rank=multi_rank_runner is not None,
             say=self._say,
+            lookahead=Lookahead(scheduler, self._proposer, pipeline) if self._is_pooled and self._proposer else None,
         )
 
     @property
     def _stages(self) -> list[Stage]:
         return [stage for stage in (self.stage, self._draft_stage) if stage]
+
+    def _load_stage(
+        self, config: EngineConfig, plan: ServingPlan, rank: int, weights: Mapping[str, Tensor] | None = None
+    ) -> None:
+        position = self._position
+        if self._draft_stage and not self._backend.uses_host_memory:
+            # The draft model's activations and graphs have no memory yet, so what is free now would be too much.
+            left = int(self._draft_stage.loaded.cache_bytes / SERVING_MEMORY_SHARE)
+            position = replace(position, gpu_bytes=(left,) * num_accelerators(config.device))
+        self.stage = load_stage(config, self._model_info.folder, plan, rank, self._backend, position, weights)
+        if self.stage.loaded.window.is_streaming:
+            self._say("The weights do not all fit in memory, so some are read from disk in every forward pass.")
 
     def _blocks_beside_base_weights(self, stage: Stage) -> int:
         model = make_meta_model(self._model_info.model_config, self._config.trust_remote_code)

@@ -1,4 +1,4 @@
-"""Routes requests to replicas: by load and prefix affinity, from prefill to decode, and away from a lost replica."""
+"""Routes requests to replicas: by load, speed and prefix, from prefill to decode, and away from a lost replica."""
 
 import itertools
 import threading
@@ -39,6 +39,8 @@ class RoutedReplica:
     request_ids: set[int] = field(default_factory=set)
     gauges: dict[str, int] = field(default_factory=dict)
     last_request: Request | None = None
+    decode_s: float = 0.0
+    """The time of its decode step, or 0 until it has reported one."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,11 @@ class _RequestState:
 class Router:
     """Any thread may call it."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self, say: Callable[[str], None], keeps_requests: bool = False) -> None:
+        """With `keeps_requests`, those that lose the last replica wait for the next, and do not fail."""
+        self._keeps_requests = keeps_requests
+        self._expects_replica = False
+        self._last_context = 0
         self.changed = threading.Condition()
         """The router's lock. It is notified when a replica comes or goes."""
         self.replicas: list[RoutedReplica] = []
@@ -89,13 +95,15 @@ class Router:
     def unavailable_reason(self) -> str | None:
         if self.closed_reason:
             return self.closed_reason
-        return None if self._decode_replicas else self._no_replica_reason
+        if self._decode_replicas or (self._expects_replica and self._last_context):
+            return None
+        return self._no_replica_reason
 
     @property
     def context(self) -> int:
         with self.changed:
             self._require_available()
-            return max(replica.context for replica in self._decode_replicas)
+            return max((replica.context for replica in self._decode_replicas), default=self._last_context)
 
     @property
     def num_requests(self) -> int:
@@ -154,30 +162,51 @@ class Router:
         with self.changed:
             replica.send(*(SetAdapter(adapter_id, lora) for adapter_id, lora in self._loras.items()))
             self.replicas.append(replica)
+            self._last_context = replica.context
             self._dispatch()
             self.changed.notify_all()
 
     def remove_replica(self, replica: RoutedReplica, reason: str) -> None:
         """Other replicas continue its requests."""
         with self.changed:
-            self.replicas.remove(replica)
             self._no_replica_reason = f"No replica is left. {reason}"
             if not self.closed_reason:
-                self.counts["lost_replicas"] += 1
                 self._say(reason)
+            self.withdraw_replica(replica, reason)
+
+    def withdraw_replica(self, replica: RoutedReplica, failure: str | None) -> None:
+        """As `remove_replica`, but silent. Without a `failure`, it does not count against the replica's requests."""
+        with self.changed:
+            self.replicas.remove(replica)
+            if failure and not self.closed_reason:
+                self.counts["lost_replicas"] += 1
             for state in [self._requests[request_id] for request_id in sorted(replica.request_ids)]:
                 state.replica = None
-                state.num_retries += 1
+                if failure:
+                    state.num_retries += 1
                 self._kv_transfers.discard(state.request.id)
                 self._unassigned[state.request.id] = state
                 if state.num_retries > _MAX_RETRIES:
-                    self._fail(state, f"The request was tried on {state.num_retries} replicas. {reason}")
+                    self._fail(state, f"The request was tried on {state.num_retries} replicas. {failure}")
             self._dispatch()
             self.changed.notify_all()
+
+    def expect_replica(self) -> None:
+        """A replica is on its way. If there has been one before, new requests wait for it and are not refused."""
+        with self.changed:
+            self._expects_replica = True
+            self._no_replica_reason = "The machines are downloading and loading their stages."
+
+    def expect_no_replica(self, reason: str) -> None:
+        """While there is no replica, new requests are refused with this reason."""
+        with self.changed:
+            self._expects_replica = False
+            self._no_replica_reason = reason
 
     def on_report(self, replica: RoutedReplica, report: EngineReport) -> None:
         with self.changed:
             replica.gauges = report.gauges
+            replica.decode_s = report.decode_s
             self.counts.update(report.counts)
             for update in report.updates:
                 state = self._requests.get(update.id)
@@ -203,6 +232,8 @@ class Router:
 
     def _deliver(self, state: _RequestState, replica: RoutedReplica, update: RequestUpdate) -> None:
         state.output += update.tokens
+        if self._keeps_requests and update.tokens:
+            state.num_retries = 0  # It was not this request that broke the earlier replicas.
         try:
             wants_more = state.on_update(update)
         except Exception as error:  # This is the engine's thread, which serves the other requests too.
@@ -224,6 +255,8 @@ class Router:
 
     def _dispatch(self) -> None:
         """Sends each unassigned request to the least loaded replica that can take it."""
+        if self._keeps_requests and not self.replicas:
+            return
         outgoing: dict[RoutedReplica, list[Request]] = {}
         for state in list(self._unassigned.values()):
             length = len(state.request.prompt) + len(state.output)
@@ -235,7 +268,7 @@ class Router:
             if not for_decode:
                 self._fail(state, self.unavailable_reason or "No replica that is left has room for this request.")
             elif not for_prefill or len(self._kv_transfers) < _MAX_KV_TRANSFERS * len(for_prefill):
-                replica = min(for_prefill or for_decode, key=lambda replica: _load(replica, state.request))
+                replica = _least_loaded(for_prefill or for_decode, state.request)
                 outgoing.setdefault(replica, []).append(self._assign(state, replica))
         for replica, requests in outgoing.items():
             replica.send(*requests)
@@ -277,10 +310,24 @@ class Router:
                 replica.send(SetAdapter(adapter_id, None))
 
 
-def _load(replica: RoutedReplica, request: Request) -> float:
-    """Its number of requests, less a bonus if it has just seen the same prefix, which it need not compute again."""
+def _least_loaded(replicas: list[RoutedReplica], request: Request) -> RoutedReplica:
+    """A replica's requests, with the new one, weigh as much more as its decode step is slower than the fastest.
+
+    One that has reported no time yet counts as the fastest, so that it gets requests and is measured.
+    """
+    fastest_s = min((replica.decode_s for replica in replicas if replica.decode_s > 0), default=1.0)
+
+    def load(replica: RoutedReplica) -> float:
+        slowness = max(replica.decode_s / fastest_s, 1.0)
+        return (len(replica.request_ids) + 1) * slowness - _prefix_bonus(replica, request)
+
+    return min(replicas, key=load)
+
+
+def _prefix_bonus(replica: RoutedReplica, request: Request) -> float:
+    """For a replica that has just seen the same prefix, which it need not compute again."""
     last = replica.last_request
     if not last or last.cache_salt != request.cache_salt:
-        return len(replica.request_ids)
+        return 0
     bonus = common_prefix_length(last.prompt, request.prompt) / _PREFIX_TOKENS_PER_REQUEST
-    return len(replica.request_ids) - min(bonus, _MAX_PREFIX_BONUS)
+    return min(bonus, _MAX_PREFIX_BONUS)

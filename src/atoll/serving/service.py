@@ -5,11 +5,13 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
+from atoll.config.pool import PoolOptions
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import PeerLost, UserError
 from atoll.net.waiting import start
 from atoll.serving.messages import EngineReport
 from atoll.serving.model_info import ModelInfo
+from atoll.serving.pool.leader import PoolLeader
 from atoll.serving.replica import Say, first_position, under_memory_limit
 from atoll.serving.router import NoReplica, RoutedReplica, Router
 from atoll.serving.runner.parallel_plan import degrees_of
@@ -40,9 +42,14 @@ class Service:
         self._say = say
         self._num_replicas = degrees.dp
         self.model_info = ModelInfo(config, served_folder(config, say))
-        self.router = Router(say)
-        position = first_position(config, degrees.size - num_remote_ranks)
-        self.leader = ReplicaLeader(config, self.model_info, position, say, num_remote_ranks, self._relay_reports)
+        self.leader: ReplicaLeader | PoolLeader
+        if isinstance(config, PoolOptions) and config.pool:
+            self.router = Router(say, keeps_requests=True)
+            self.leader = PoolLeader(config, config.pool_codec, self.model_info, self.router, say)
+        else:
+            self.router = Router(say)
+            position = first_position(config, degrees.size - num_remote_ranks)
+            self.leader = ReplicaLeader(config, self.model_info, position, say, num_remote_ranks, self._relay_reports)
 
     def run(self, client: Callable[[], T]) -> T:
         """Runs the engine on this thread for as long as `client` runs on another, and returns the client's result."""
@@ -51,7 +58,10 @@ class Service:
             result = start(client)
             result.add_done_callback(lambda _: self.leader.stop())
             try:
-                self._run_own_replica()
+                if isinstance(self.leader, PoolLeader):
+                    self.leader.run()
+                else:
+                    self._run_own_replica(self.leader)
             except BaseException as error:
                 self.router.close(f"The server has failed: {error}" if isinstance(error, Exception) else "Stopped.")
                 result.exception()  # Waits for the client to end.
@@ -66,9 +76,9 @@ class Service:
         if router.closed_reason:
             raise NoReplica(router.closed_reason)
 
-    def _run_own_replica(self) -> None:
+    def _run_own_replica(self, leader: ReplicaLeader) -> None:
         """After the loss of a rank, a new engine starts once all ranks are back."""
-        while engine := self.leader.next_engine():
+        while engine := leader.next_engine():
             replica = RoutedReplica(engine.send, engine.context)
             self.router.add_replica(replica)
             try:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from atoll.serving.runner.base import Runner
 from atoll.serving.sampling.request import SampleRequest
 from atoll.serving.sampling.sampler import sample
-from atoll.serving.scheduler.sequence import ScheduledChunk
+from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
 _MAX_NGRAM = 4
 _MIN_NGRAM = 2
@@ -16,6 +16,10 @@ class Proposer(Protocol):
     def propose(self, chunks: list[ScheduledChunk]) -> None:
         """Gives each chunk up to `num_draft_slots` draft tokens."""
 
+    def extend(self, sequence: Sequence, drafts: list[int], count: int) -> list[int]:
+        """Up to `count` draft tokens to follow `drafts`, which it has proposed for the sequence as it is now."""
+        ...
+
 
 class PromptLookup:
     """Proposes the tokens that followed the sequence's last n-gram when it last appeared."""
@@ -24,6 +28,9 @@ class PromptLookup:
         for chunk in chunks:
             if chunk.num_draft_slots:
                 chunk.draft_tokens = ngram_continuation(chunk.sequence.tokens, chunk.num_draft_slots)
+
+    def extend(self, sequence: Sequence, drafts: list[int], count: int) -> list[int]:
+        return ngram_continuation(sequence.tokens + drafts, count)
 
 
 def ngram_continuation(tokens: list[int], count: int) -> list[int]:
@@ -68,6 +75,14 @@ class DraftModel:
             inputs.append(_DraftInput(chunk, start, chunk.sequence.tokens[start : chunk.stop]))
         while inputs:
             inputs = self._step(inputs)
+
+    def extend(self, sequence: Sequence, drafts: list[int], count: int) -> list[int]:
+        last = len(sequence.tokens) - 1
+        target = ScheduledChunk(sequence, last, sequence.tokens[last:], 1, len(drafts) + count, list(drafts))
+        inputs = [_DraftInput(target, last + len(drafts), drafts[-1:])]
+        while inputs:
+            inputs = self._step(inputs)
+        return target.draft_tokens[len(drafts) :]
 
     def _step(self, inputs: list[_DraftInput]) -> list[_DraftInput]:
         """Adds one draft token to each chunk that has a slot for it, and returns the next step's inputs."""

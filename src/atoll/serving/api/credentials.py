@@ -37,7 +37,7 @@ def read_credentials(config: ServeConfig, address: str) -> Credentials:
 
     metrics_key = os.environ.get("ATOLL_METRICS_KEY", "").strip() or None
     worker_token = None
-    if config.joiners or config.remote_ranks:
+    if config.joiners or config.remote_ranks or config.pool:
         worker_token, how_to_join = listener_token("serve", scope, address)
         notices.append(how_to_join)
         _refuse_shared_secret(worker_token.strip(), api_keys, metrics_key)

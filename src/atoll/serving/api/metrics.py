@@ -25,6 +25,7 @@ _COUNTERS = {
     "computed_tokens": "Tokens that went through the model, without draft tokens.",
     "guessed_tokens": "Draft tokens that speculative decoding proposed.",
     "kept_guesses": "Draft tokens that the model accepted.",
+    "lookahead_passes": "Forward passes of a pool that began on draft tokens, before earlier ones were verified.",
     "preemptions": "Times that a running sequence was preempted and lost its KV cache.",
     "handed_over_bytes": "Bytes of KV cache that went from prefill to decode.",
     "lost_replicas": "Times that a replica, or one of its ranks, was lost.",

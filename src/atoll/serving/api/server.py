@@ -79,6 +79,10 @@ def _join(config: ServeConfig, address: str, say: Say) -> None:
     for name in ("listen", "ssl_certfile", "ssl_keyfile", "remote_ranks", "adapters", "adapter_folders", "name"):
         if getattr(config, name):
             raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
+    if config.pool or config.pool_codec != "auto":
+        raise UserError(
+            f"{'--pool' if config.pool else '--pool-codec'} is the server's to set. Leave it out with --join."
+        )
     token = given_token()
     say(f"Calling {address}.")
     ServingWorker(config, LeaderAddress(address, token), first_position(config, degrees.size), say).work()
@@ -130,7 +134,7 @@ class _Server:
         router = self._service.router
         if self._config.remote_ranks:
             self._say(f"Waiting for {self._config.remote_ranks} joiners.")
-        else:
+        elif not self._config.pool:
             self._service.wait_until_ready()
         serving = start(self._uvicorn.run)
         start(lambda: self._announce(on_ready))

@@ -4,7 +4,8 @@ import os
 import queue
 import time
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from atoll.core.records import ReadNotes
 from atoll.core.seeds import derive
 from atoll.data.schemas import ColumnMapping
 from atoll.models.loading import hub, source
+from atoll.net import address as addresses
+from atoll.net.transport.token import listener_token
 from atoll.serving.detokenizer import TextDelta, TextStream, TextStreamFactory
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config
 from atoll.serving.messages import RequestUpdate, SamplingParams
@@ -28,9 +31,10 @@ from atoll.serving.offline.kinetics import KineticsShape, completion_cost
 from atoll.serving.offline.output_keys import OutputKeys
 from atoll.serving.offline.results import FORMAT, GeneratedOutput, ResultFile, earlier_outputs, open_results
 from atoll.serving.prompts import Prompt, read_prompts
-from atoll.serving.router import RoutedRequest
+from atoll.serving.router import NoReplica, RoutedRequest
 from atoll.serving.scheduler.prefixes import PrefixGroup, prefix_groups
 from atoll.serving.service import Service
+from atoll.serving.workers.join_config import SERVING
 
 _DEFAULT_MAX_TOKENS = 256
 
@@ -52,9 +56,26 @@ def run(config: GenerateConfig) -> dict[str, Any]:
                 display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} completions.")
             job = _GenerationJob(config, service, workload, results, display)
             is_complete = len(results.outputs) >= len(prompts)
-            summary = job.summary(0.0) if is_complete else service.run(job.run)
+            if is_complete:
+                summary = job.summary(0.0)
+            else:
+                with _open_to_joiners(config, service, display):
+                    summary = service.run(job.run)
     outputs = [_public_fields(output) for output in results.in_order()]
     return {"outputs": outputs, "out": config.out, **summary}
+
+
+@contextmanager
+def _open_to_joiners(config: GenerateConfig, service: Service, display: ProgressDisplay) -> Iterator[None]:
+    if not config.listen:
+        yield
+        return
+    host, port_number = addresses.split(config.listen, "--listen")
+    with closing(addresses.listen_on(host, port_number, "--listen")) as port:
+        token, how_to_join = listener_token("serve", config.listen, addresses.join(*port.getsockname()[:2]))
+        display.say(how_to_join)
+        service.leader.accept_joiners(token, SERVING, port)
+        yield
 
 
 def _public_fields(output: GeneratedOutput) -> dict[str, Any]:
@@ -230,7 +251,7 @@ class _GenerationJob:
             max_unfinished = 2 * config.max_running * max(len(router.replicas), 1)
             indices = order[num_sent : len(self._lengths) + max_unfinished]
             if indices:
-                router.submit([self._request_for(index) for index in indices])
+                self._submit([self._request_for(index) for index in indices])
                 num_sent += len(indices)
             index, completion = self._finished.get()
             self._save(index, completion)
@@ -243,12 +264,25 @@ class _GenerationJob:
         counts = self._service.router.counts + self._counts
         names = ["generated_tokens", "prompt_tokens", "cached_tokens", "computed_tokens", "guessed_tokens"]
         names += ["kept_guesses", "passes", "preemptions"]
+        if self._config.pool:
+            names.append("lookahead_passes")
         return {"seconds": seconds, **{name: counts[name] for name in names}, "cost": self._cost()}
+
+    def _submit(self, requests: list[RoutedRequest]) -> None:
+        """A pool that has lost a machine may take no requests until another joins."""
+        while True:
+            try:
+                self._service.router.submit(requests)
+                return
+            except NoReplica:
+                if not self._config.pool:
+                    raise
+                self._service.wait_until_ready()
 
     def _cost(self) -> dict[str, float] | None:
         replica = self._service.leader.replica
         config = self._service.model_info.model_config
-        if not (replica.stage and replica.plan and replica.plan.is_whole):
+        if self._config.pool or not (replica.stage and replica.plan and replica.plan.is_whole):
             return None
         cache = replica.stage.cache
         parameters = source.empty_model(config, self._config.trust_remote_code).num_parameters()

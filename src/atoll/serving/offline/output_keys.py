@@ -41,6 +41,8 @@ class OutputKeys:
         is_default_cache = config.cache_dtype == "auto" or config.cache_dtype == dtype_name == "float32"
         if not is_default_cache:
             self._shared.append({"cache_dtype": config.cache_dtype})
+        if config.pool_codec not in ("auto", "fp32"):
+            self._shared.append({"pool_codec": config.pool_codec})
 
     def key(self, ids: list[int], sampling: SamplingParams, stops: list[str]) -> str:
         """Fields of `SamplingParams` that have their default are left out, so a new one changes no key."""

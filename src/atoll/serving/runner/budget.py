@@ -12,7 +12,9 @@ from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
 from atoll.core.memory_model import FP32_BYTES, SERVING_MEMORY_SHARE
 from atoll.kernels.base import Backend
 
-_MIN_CACHE_BYTES = 32 << 20
+MIN_CACHE_BYTES = 32 << 20
+MIN_SPARE_SHARE = 0.1
+"""Weights stay in memory only if they leave this share of it for the KV cache."""
 _CACHE_SHARE_IF_STREAMING = 0.4
 """The KV cache's share of the memory, where the weights do not all fit anyway."""
 _CONTEXT_BYTES = 512 << 20
@@ -41,6 +43,14 @@ def sampling_bytes(num_logits: int, device: torch.device, is_for_rollouts: bool)
     """For the logits and the sampler's temporaries. Rollouts are sampled without top-p."""
     may_sort = device.type != "cpu" and not is_for_rollouts
     return FP32_BYTES * num_logits * (_FLOATS_PER_SORTED_LOGIT if may_sort else _FLOATS_PER_LOGIT)
+
+
+def available_bytes(config: EngineConfig, backend: Backend) -> int:
+    """What `plan_memory` would now have for the weights, the activations and the KV cache of a machine's only rank."""
+    free = int(free_memory(backend.device) * SERVING_MEMORY_SHARE)
+    if config.memory_bytes is None:
+        return free
+    return min(free, config.memory_bytes - (runtime_bytes() if backend.uses_host_memory else 0))
 
 
 def plan_memory(
@@ -80,20 +90,20 @@ def plan_memory(
     may_take_all = is_capped or config.cache_tokens or not backend.uses_host_memory
     cache_bytes = spare if may_take_all else spare // 2
     if rollout_cache_bytes is not None:
-        min_cache_bytes = _MIN_CACHE_BYTES + rollout_cache_bytes
+        min_cache_bytes = MIN_CACHE_BYTES + rollout_cache_bytes
         if spare < min_cache_bytes:
             needed = fixed_bytes + weight_bytes + min_cache_bytes
             error = memory_too_low_error(config.memory if is_capped else None, needed, "for the rollout engine")
             raise UserError(f"{error} A worker can also --join from elsewhere, and divide the model by its --layout.")
         return ServingBudget([], max(cache_bytes, min_cache_bytes))
-    if spare >= max(_MIN_CACHE_BYTES, available // 10):
+    if spare >= max(MIN_CACHE_BYTES, int(available * MIN_SPARE_SHARE)):
         return ServingBudget([], cache_bytes)
 
     window_bytes = min(window_units * max(unit_bytes.values(), default=0), weight_bytes)
-    if available < window_bytes + _MIN_CACHE_BYTES:
-        needed = fixed_bytes + window_bytes + _MIN_CACHE_BYTES
+    if available < window_bytes + MIN_CACHE_BYTES:
+        needed = fixed_bytes + window_bytes + MIN_CACHE_BYTES
         raise memory_too_low_error(config.memory if is_capped else None, needed, "for this model")
-    cache_bytes = max(int((available - window_bytes) * _CACHE_SHARE_IF_STREAMING), _MIN_CACHE_BYTES)
+    cache_bytes = max(int((available - window_bytes) * _CACHE_SHARE_IF_STREAMING), MIN_CACHE_BYTES)
     left = available - window_bytes - cache_bytes
     streamed_units = []
     for unit, size in unit_bytes.items():

@@ -40,6 +40,8 @@ def with_int8_experts(config: EngineConfig, model: Any, weights: Mapping[str, Te
             continue
         for name, parameter in module.named_parameters(names[module]):
             stored = weights[name]
+            if stored.is_meta:
+                continue  # It belongs to another stage of a pool.
             if parameter.ndim == 3 and stored.shape[-1] % Q8_0.size == 0 and not isinstance(stored, QuantizedTensor):
                 quantized[name] = QuantizedTensor(allocator.put(quantize(stored, Q8_0).blocks), Q8_0)
                 mapped.release(stored)

@@ -1,7 +1,7 @@
 """Loads one rank's shard of a model from its folder, a few MB at a time."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -65,10 +65,11 @@ def load_shard(
     backend: Backend,
     num_local_ranks: int,
     gpu_bytes: int | None = None,
+    weights: Mapping[str, Tensor] | None = None,
 ) -> LoadedShard:
-    """The last two arguments are as in `plan_memory`."""
-    with open_serving_weights(config, folder) as weights:
-        return _ShardLoader(MetaShard(config, folder, weights, plan, rank, backend)).load(num_local_ranks, gpu_bytes)
+    """`num_local_ranks` and `gpu_bytes` are as in `plan_memory`. Without `weights`, it opens those in the folder."""
+    with nullcontext(weights) if weights else open_serving_weights(config, folder) as opened:
+        return _ShardLoader(MetaShard(config, folder, opened, plan, rank, backend)).load(num_local_ranks, gpu_bytes)
 
 
 @contextmanager

@@ -69,6 +69,18 @@ class Scheduler:
         if new_tokens and sequence.first_token_time is None:
             sequence.first_token_time = now
 
+    def reserve_slots(self, sequence: Sequence, start: int, wanted: int) -> int:
+        """Makes room in the KV cache for draft tokens from position `start` on, and returns for how many."""
+        pool = self.block_pool
+        while len(sequence.block_table) * BLOCK_SIZE < start + wanted and pool.num_free > len(self.running):
+            sequence.block_table.append(pool.allocate())
+        return max(min(wanted, len(sequence.block_table) * BLOCK_SIZE - start), 0)
+
+    def adopt(self, chunk: ScheduledChunk, now: float) -> None:
+        """For a chunk that was launched on a draft token, which has now become its sequence's newest token."""
+        taken = self._take_chunk(chunk.sequence, 1, now)
+        assert (taken.start, taken.tokens) == (chunk.start, chunk.tokens)
+
     def record_batch_time(self, chunks: list[ScheduledChunk], seconds: float) -> None:
         """Tells a subclass how long a batch took."""
 
@@ -167,11 +179,7 @@ class Scheduler:
         wanted = 0
         if not sampling.grammar:
             wanted = min(self.limits.num_draft_tokens, token_budget, sampling.max_tokens - sequence.num_output - 1)
-        while len(sequence.block_table) * BLOCK_SIZE < chunk.stop + wanted and self.block_pool.num_free > len(
-            self.running
-        ):
-            sequence.block_table.append(self.block_pool.allocate())
-        chunk.num_draft_slots = max(min(wanted, len(sequence.block_table) * BLOCK_SIZE - chunk.stop), 0)
+        chunk.num_draft_slots = self.reserve_slots(sequence, chunk.stop, wanted)
 
     # Admission and preemption
 

@@ -131,14 +131,22 @@ class WorkerChannel:
     """Any thread may send, by default without waiting. One receives, and gets `PeerLost` if the other end is gone."""
 
     def __init__(
-        self, channel: Channel, name: str, timeout_s: float, on_silent: Callable[[], None] | None = None
+        self,
+        channel: Channel,
+        name: str,
+        timeout_s: float,
+        on_silent: Callable[[], None] | None = None,
+        decoder: msgspec.msgpack.Decoder[Any] | None = None,
     ) -> None:
-        """`channel` has carried the `JoinQuery` and the `FileOffer`. From here on it carries the messages above."""
+        """`channel` has carried the `JoinQuery` and the `FileOffer`. From here on it carries the messages above.
+
+        A pool has messages of its own, and gives their `decoder`.
+        """
         self.name = name
         self._channel = channel
         self._on_silent = on_silent
         self._received: SimpleQueue[tuple[Any, Tensor | None] | PeerLost] | None = None
-        channel.protocol = WireProtocol(channel.protocol.verb, _DECODER, _MAX_MESSAGE_BYTES)
+        channel.protocol = WireProtocol(channel.protocol.verb, decoder or _DECODER, _MAX_MESSAGE_BYTES)
         channel.start_heartbeats(min(timeout_s / 5, 1.0), timeout_s)
 
     def send(self, message: EngineMessage, tensor: Tensor | None = None) -> None:

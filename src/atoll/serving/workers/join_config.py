@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from atoll.models.adapters import virtual_tokens
 from atoll.models.loading import source
 from atoll.net.files.fetcher import FileFetcher
 from atoll.net.files.server import file_info
-from atoll.net.messages import DECODER, FileOffer
+from atoll.net.messages import DECODER, FileInfo, FileOffer
 from atoll.net.transport.channel import Channel, WireProtocol
 from atoll.quantization import weights_file
+from atoll.serving.pool.messages import PoolOffer
 from atoll.serving.replica import Say
 from atoll.serving.runner.lora import BUILT_IN_FILE
 from atoll.serving.runner.parallel_plan import ServingPlan
@@ -30,6 +31,7 @@ SERVING = WireProtocol("serve", DECODER)
 ROLLOUTS = WireProtocol("rl", DECODER)
 _PICKLED_WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
 _RANK_OPTIONS = ("batch_tokens",)
+_POOL_OPTIONS = (*_RANK_OPTIONS, "max_running", "prefix_cache", "speculate")
 
 
 class WorkerJoinConfig(msgspec.Struct, frozen=True):
@@ -39,6 +41,7 @@ class WorkerJoinConfig(msgspec.Struct, frozen=True):
     plan: ServingPlan | None
     changes: bool
     """Whether a trainer will update the weights."""
+    pool: PoolOffer | None = None
 
 
 def describe_role(rank: int) -> str:
@@ -55,13 +58,19 @@ def join_settings(config: EngineConfig, rank: int, plan: ServingPlan | None) -> 
     return msgspec.to_builtins(WorkerJoinConfig(options, rank, plan if rank else None, config.changes))
 
 
+def pool_join_settings(config: EngineConfig, pool: PoolOffer) -> dict[str, Any]:
+    options = {name: getattr(config, name) for name in SERVER_OPTIONS + _POOL_OPTIONS}
+    options["speculate"] = config.num_draft_tokens
+    return msgspec.to_builtins(WorkerJoinConfig(options, 0, None, False, pool))
+
+
 def read_join_settings(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinConfig, EngineConfig]:
     """The server's options, with this machine's own choices for the rest."""
     try:
         join_config = msgspec.convert(offer.settings, WorkerJoinConfig)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
-    shared = {name: value for name, value in join_config.options.items() if name in SERVER_OPTIONS + _RANK_OPTIONS}
+    shared = {name: value for name, value in join_config.options.items() if name in SERVER_OPTIONS + _POOL_OPTIONS}
     defaults = asdict(EngineConfig())
     for name, theirs in shared.items():
         ours = getattr(own, name)
@@ -78,17 +87,20 @@ def model_files(folder: Path) -> dict[str, Path]:
     return {path.name: path for path in [*small, *weights, *adapter_files] if path.is_file()}
 
 
-def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:
-    """The joiner's own copy if it names one, or else the server's files.
+def obtain_model(
+    own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel], say: Say, leave_out: Collection[str] = ()
+) -> Path:
+    """The joiner's own copy if it names one, or else the server's files, without those to `leave_out`.
 
     Weights that the server has quantized are always its files, since calibration here could give other bits.
     """
+    wanted = {name: info for name, info in offer.files.items() if name not in leave_out}
     if not own.model:
-        if own.trust_remote_code or any(_PICKLED_WEIGHTS.fullmatch(name) for name in offer.files):
+        if own.trust_remote_code or any(_PICKLED_WEIGHTS.fullmatch(name) for name in wanted):
             raise UserError(
                 "A joiner takes neither code nor pickled weights from the server. Give --model its own copy."
             )
-        return _fetch_model(offer, dial, say)
+        return _fetch_model(wanted, dial, say)
     folder = resolve(own)
     ours = model_files(folder)
     takes_weights = weights_file.NAME in offer.files and weights_file.NAME not in ours
@@ -100,16 +112,16 @@ def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel
             raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
     if not takes_weights:
         return folder
-    fetched = _fetch_model(offer, dial, say)
+    fetched = _fetch_model(wanted, dial, say)
     for path in folder.glob("*.py") if own.trust_remote_code else ():
         shutil.copyfile(path, fetched / path.name)
     return fetched
 
 
-def _fetch_model(offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:
-    if refused := [name for name in offer.files if not source.SAFE_FILE.fullmatch(name)]:
+def _fetch_model(files: dict[str, FileInfo], dial: Callable[[], Channel], say: Say) -> Path:
+    if refused := [name for name in files if not source.SAFE_FILE.fullmatch(name)]:
         raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
-    digests = sorted((name, info.sha256) for name, info in offer.files.items())
+    digests = sorted((name, info.sha256) for name, info in files.items())
     folder = cache_dir("served") / f"{derive(repr(digests)):x}"
-    FileFetcher(dial, lambda _, message, **__: say(message)).fetch(offer.files, folder, ())
+    FileFetcher(dial, lambda _, message, **__: say(message)).fetch(files, folder, ())
     return folder

@@ -19,6 +19,8 @@ from atoll.net.transport.handshake import dial
 from atoll.serving.engine import Engine
 from atoll.serving.messages import Cancel, FollowTrainer, Request, SetAdapter, SetWeights, SwapWeights, WeightChange
 from atoll.serving.model_info import ModelInfo
+from atoll.serving.pool.joiner import PoolJoiner
+from atoll.serving.pool.messages import DECODER as POOL_DECODER
 from atoll.serving.replica import (
     ReplicaPosition,
     Say,
@@ -90,7 +92,7 @@ class ServingWorker:
         """The model's folder, for a worker that the leader has started on its own machine."""
         self.on_ready: Callable[[], None] = lambda: None
         self.name = ""
-        self._part: Stage | ExpertHost | ReplicaLeader | None = None
+        self._part: Stage | ExpertHost | ReplicaLeader | PoolJoiner | None = None
         self._offer = FileOffer("none", {}, {}, [])
         self._resources = ExitStack()
 
@@ -102,7 +104,9 @@ class ServingWorker:
                 join_config, config = read_join_settings(offer, self._config)
                 if not self._folder:
                     preferred_rank = join_config.rank
-                with closing(WorkerChannel(connection, "the server", config.failure_timeout)) as channel:
+                decoder = POOL_DECODER if join_config.pool else None
+                channel = WorkerChannel(connection, "the server", config.failure_timeout, decoder=decoder)
+                with closing(channel):
                     try:
                         self._serve(channel, offer, join_config, config)
                     except Dismissed:
@@ -132,8 +136,11 @@ class ServingWorker:
         if offer != self._offer:
             self._load(offer, join_config, config)
             self._offer = offer
-        self._say(f"Working for {self._leader.address}, as {describe_role(join_config.rank)}.")
-        if isinstance(self._part, Stage) and join_config.plan:
+        role = "a machine of its pool" if join_config.pool else describe_role(join_config.rank)
+        self._say(f"Working for {self._leader.address}, as {role}.")
+        if isinstance(self._part, PoolJoiner):
+            self._part.run(channel)
+        elif isinstance(self._part, Stage) and join_config.plan:
             self.on_ready()
             _run_rank(channel, self._part, join_config.plan, join_config.rank, is_local=bool(self._folder))
         elif isinstance(self._part, ExpertHost):
@@ -146,6 +153,11 @@ class ServingWorker:
 
     def _load(self, offer: FileOffer, join_config: WorkerJoinConfig, config: EngineConfig) -> None:
         self._resources.close()
+        if join_config.pool:
+            self._part = None
+            joiner = PoolJoiner(config, offer, join_config.pool, self._leader.connect, self._say)
+            self._part = self._resources.enter_context(closing(joiner))
+            return
         folder = self._folder or obtain_model(self._config, offer, self._leader.connect, self._say)
         self._part = None  # Frees the old weights before the new ones are loaded.
         release_memory()
