@@ -139,6 +139,8 @@ def seeds():
         m.JoinQuery("desk", True),
         m.FileOffer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"base/weights": m.FileInfo("0" * 64, 5)}, ["a:1"]),
         m.FileRequest("0" * 64, 3),
+        m.RangesRequest("0" * 64, [(0, 8), (8, 20)]),
+        m.PieceList([m.FilePiece(0, 8, "0" * 64)]),
         m.FileData(b"\0\xff" * 20, True),
         m.PipeRequest("0a", "1-e", "0a", "1b", ["a:1", "b:1"], 1),
         m.Status(3, m.Phase.TRAINING, proposal=m.Proposal("00000001-ab", 7, "0a", [member], [1], [("0a", "0a", "0a")])),

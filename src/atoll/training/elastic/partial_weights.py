@@ -138,7 +138,7 @@ class _StoredTensors:
 
     @cached_property
     def _places(self) -> dict[str, tuple[Path, range]]:
-        places = {}
+        places: dict[str, tuple[Path, range]] = {}
         with source.reading_files(f"the weights in {self._folder}"):
             for path in self._files:
                 places |= {name: (path, span) for name, span in tensor_ranges(current_path(path)).items()}
