@@ -17,8 +17,8 @@ from meeting_cues import search_briefly, stay_unannounced
 from namespaces import behind_routers, slow_link
 from processes import Process, as_flags, column, events, lines, on_host, until
 from results import assert_matches, wait
-from rollouts import write_rows
-from served import TOKENIZER
+from rollouts import REWARDS, groups_of, write_rows
+from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, stock_model
 from wiretap import NAME, PRIVATE_TEXT, TOKEN, assert_unreadable, tap_relay
 
 import atoll
@@ -146,6 +146,50 @@ def test_machines_of_one_home_need_the_relay_only_to_meet(machines, recipe, mode
     assert column(tmp_path / "i1", "islands") == [2] * recipe["steps"]
     assert events(tmp_path / "i0", "lost") == []
     assert sum(map(len, forwarded_bytes(tmp_path / "tap"))) < (model / "model.safetensors").stat().st_size / 2
+
+
+@with_nat
+def test_a_rollout_worker_falls_back_from_its_join_address_to_the_relay(machines, recipe, tmp_path):
+    homes = machines(behind_routers([0, 1]))
+    homes.start_relay()
+    (tmp_path / "reward.py").write_text(REWARDS)
+    recipe |= {"reward": f"{tmp_path / 'reward.py'}:varied", "steps": 2, "group_size": 4, "max_tokens": 8}
+    run = tmp_path / "run"
+    trainer = homes.start(0, "rl", relay=homes.relay, min_islands=2, out=run, **recipe)
+    closed_port = f"{homes.network.addresses[-1]}:7700"
+    worker = homes.start(1, "rl", join=closed_port, relay=homes.relay, name=NAME)
+    wait([trainer, worker])
+    assert [event["island"] for event in events(run, "joined")] == [NAME]
+    assert [group["step"] for group in groups_of(run)] == [1] * 4 + [2] * 4
+
+
+_COMPLETE = """
+import json, urllib.request
+request = urllib.request.Request(
+    "http://127.0.0.1:8000/v1/completions",
+    json.dumps({{"prompt": {prompt!r}, "max_tokens": 8, "temperature": 0, "logprobs": 0, "ignore_eos": True}}).encode(),
+    {{"content-type": "application/json", "authorization": "Bearer a key for the clients"}},
+)
+print(urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open(request, timeout=100).read().decode())
+"""
+
+
+@with_nat
+def test_a_server_is_split_over_a_relay_that_restarts_and_a_neighbor_finds_it_on_the_lan(machines, model):
+    homes = machines(behind_routers([0, 1, 0]))
+    relay = homes.start_relay()
+    options = {"model": model, "dtype": "float32", "listen": "0.0.0.0:8000", "layout": "tp=2", "remote_ranks": 1}
+    server = homes.start(0, "serve", relay=homes.relay, **options)
+    homes.start(1, "serve", relay=homes.relay)
+    server.wait_for("Serving ")
+    relay.signal(signal.SIGKILL)
+    relay.process.join()
+    homes.start_relay()
+    homes.start(2, "serve", join="lan")
+    until(lambda: server.errors.count("The joiner at the relay is ready") == 2)
+    reply = subprocess.run(homes.python(0, _COMPLETE.format(prompt=PROMPTS[0])), check=True, capture_output=True)
+    assert_greedy(stock_model(model), PROMPTS[0], ids_of(json.loads(reply.stdout)["choices"][0]))
+    server.wait_for(f"The joiner at {homes.network.addresses[2]} is ready")
 
 
 @with_nat

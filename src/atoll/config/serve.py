@@ -8,10 +8,12 @@ from pydantic.dataclasses import dataclass
 from tyro.conf import DisallowNone
 
 from atoll.config import combinations, sections
+from atoll.config.meeting import ANY_LOCAL_PORT, fill_in_relay_role
 from atoll.config.options import STRICT, Count, NotNegative, Positive, Seconds, Size, SmallCount, Text
 from atoll.config.pool import PoolOptions
 from atoll.config.scopes import FromServer, Scope, options_marked
 from atoll.config.sections import LayoutText
+from atoll.core.errors import UserError
 
 DEFAULT_BATCH_TOKENS = 512
 """A backend may choose more."""
@@ -181,6 +183,8 @@ class OfflineSamplingOptions(SamplingOptions):
 class OfflinePoolOptions(PoolOptions):
     listen: Text | None = None
     """HOST:PORT at which the other machines of a --pool join, with `atoll serve --join`."""
+    relay: Text | None = None
+    """HOST:PORT of an `atoll relay` through which the other machines of a --pool join, with `atoll serve --relay`."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -189,6 +193,10 @@ class GenerateConfig(OfflinePoolOptions, OfflineSamplingOptions, EngineConfig, P
 
     @model_validator(mode="after")
     def _check_generation(self) -> "GenerateConfig":
+        if self.relay and not self.pool:
+            raise UserError("Only a pool's machines join generate. Add --pool, or leave out --relay.")
+        if self.relay and not self.listen:
+            object.__setattr__(self, "listen", ANY_LOCAL_PORT)
         combinations.check(combinations.GENERATION, self)
         return self
 
@@ -224,7 +232,10 @@ class ServingWorkerOptions:
 
     join: Text | None = None
     """HOST:PORT of a server to work for, which sends the model. The worker takes a vacant rank or a stage of the
-    server's --pool, or else adds a replica."""
+    server's --pool, or else adds a replica. lan finds the server on the local network, by ATOLL_TOKEN."""
+    relay: Text | None = None
+    """HOST:PORT of an `atoll relay`, through which workers connect that cannot reach the server. It implies --joiners.
+    Without --model or --listen, this machine is a worker for the server that has its ATOLL_TOKEN."""
     remote_ranks: SmallCount | None = None
     """Ranks of --layout that workers on other machines fill. The server waits for them."""
     joiners: bool = False
@@ -234,3 +245,8 @@ class ServingWorkerOptions:
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ServeConfig(PoolOptions, ServingWorkerOptions, EngineConfig, ServerOptions):
     """The options of `atoll serve`."""
+
+    @model_validator(mode="after")
+    def _check_serving(self) -> "ServeConfig":
+        fill_in_relay_role(self, listen=None)
+        return self

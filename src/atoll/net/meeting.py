@@ -1,6 +1,7 @@
 """How machines find each other without a direct address: through `--relay`, or by `--join lan`."""
 
-from collections.abc import Iterable, Sequence
+import socket
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from atoll.config.meeting import LAN, RELAY
@@ -35,6 +36,13 @@ class Presence:
             addresses.split(relay, "--relay")
         self._announcement = lan.LanAnnouncement(bound, token, verb, is_first, report)
         self.registration = RelayRegistration(relay, token, verb, is_first, report) if relay else None
+
+    @classmethod
+    def of_first(
+        cls, port: socket.socket, relay: str | None, token: str, verb: str, say: Callable[[str], None]
+    ) -> "Presence":
+        """For the port of a first machine that keeps no log of events."""
+        return cls(port.getsockname()[:2], relay, token, verb, True, lambda _, message, **__: say(message))
 
     def deliver_to(self, take: Take) -> None:
         """Where the connections go that come through the relay. They wait until this is called."""

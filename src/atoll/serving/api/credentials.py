@@ -37,8 +37,8 @@ def read_credentials(config: ServeConfig, address: str) -> Credentials:
 
     metrics_key = os.environ.get("ATOLL_METRICS_KEY", "").strip() or None
     worker_token = None
-    if config.joiners or config.remote_ranks or config.pool:
-        worker_token, how_to_join = listener_token("serve", scope, address)
+    if config.joiners or config.remote_ranks or config.pool or config.relay:
+        worker_token, how_to_join = listener_token("serve", scope, address, config.relay)
         notices.append(how_to_join)
         _refuse_shared_secret(worker_token.strip(), api_keys, metrics_key)
     return Credentials(api_keys, metrics_key, worker_token, notices)

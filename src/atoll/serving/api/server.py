@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from atoll.config.options import flag
@@ -16,6 +16,7 @@ from atoll.core.output import best_effort, say_from_handler
 from atoll.core.progress import ProgressDisplay
 from atoll.core.signals import is_forceful, on_signals
 from atoll.net import address as addresses
+from atoll.net.meeting import Presence, join_addresses
 from atoll.net.transport.token import given_token
 from atoll.net.waiting import start
 from atoll.serving.api.access import AccessControl
@@ -46,7 +47,7 @@ def run(config: ServeConfig, on_ready: OnReady = lambda *_: None) -> None:
     tls = tls_context(config.ssl_certfile, config.ssl_keyfile)
     folders = AdapterFolders(config.adapter_folders)
     host, port = addresses.split(config.listen or _DEFAULT_ADDRESS, "--listen")
-    with closing(addresses.listen_on(host, port, "--listen")) as listener:
+    with closing(addresses.listen_on(host, port, "--listen")) as listener, ExitStack() as stack:
         listener.listen(_BACKLOG)
         address = addresses.join(*listener.getsockname()[:2])
         credentials = read_credentials(config, address)
@@ -55,6 +56,9 @@ def run(config: ServeConfig, on_ready: OnReady = lambda *_: None) -> None:
         api = Api(config, service, access, folders)
         if credentials.worker_token:
             take_worker = service.leader.accept_joiners(credentials.worker_token, SERVING).take
+            presence = Presence.of_first(listener, config.relay, credentials.worker_token, SERVING.verb, say)
+            stack.callback(presence.close)
+            presence.deliver_to(take_worker)
         else:
             take_worker = _WorkerRefusal(say).take
         for notice in credentials.notices:
@@ -71,8 +75,7 @@ def run(config: ServeConfig, on_ready: OnReady = lambda *_: None) -> None:
             service.run(lambda: server.run(tell_caller))
 
 
-def _join(config: ServeConfig, address: str, say: Say) -> None:
-    addresses.split(address, "--join")
+def _join(config: ServeConfig, join: str, say: Say) -> None:
     degrees = degrees_of(config)
     if degrees.dp > 1:
         raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
@@ -84,6 +87,7 @@ def _join(config: ServeConfig, address: str, say: Say) -> None:
             f"{'--pool' if config.pool else '--pool-codec'} is the server's to set. Leave it out with --join."
         )
     token = given_token()
+    address = ",".join(join_addresses(join, config.relay, token, SERVING.verb))
     say(f"Calling {address}.")
     ServingWorker(config, LeaderAddress(address, token), first_position(config, degrees.size), say).work()
     say("The server has stopped.")

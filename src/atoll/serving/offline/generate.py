@@ -21,6 +21,7 @@ from atoll.core.seeds import derive
 from atoll.data.schemas import ColumnMapping
 from atoll.models.loading import hub, source
 from atoll.net import address as addresses
+from atoll.net.meeting import Presence
 from atoll.net.transport.token import listener_token
 from atoll.serving.detokenizer import TextDelta, TextStream, TextStreamFactory
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config
@@ -72,10 +73,13 @@ def _open_to_joiners(config: GenerateConfig, service: Service, display: Progress
         return
     host, port_number = addresses.split(config.listen, "--listen")
     with closing(addresses.listen_on(host, port_number, "--listen")) as port:
-        token, how_to_join = listener_token("serve", config.listen, addresses.join(*port.getsockname()[:2]))
+        address = addresses.join(*port.getsockname()[:2])
+        token, how_to_join = listener_token("serve", config.listen, address, config.relay)
         display.say(how_to_join)
-        service.leader.accept_joiners(token, SERVING, port)
-        yield
+        listener = service.leader.accept_joiners(token, SERVING, port)
+        with closing(Presence.of_first(port, config.relay, token, SERVING.verb, display.say)) as presence:
+            presence.deliver_to(listener.take)
+            yield
 
 
 def _public_fields(output: GeneratedOutput) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class PoolLeader:
         self._is_loaded.wait()
         try:
             files = self._file_server.catalog()
-            host = connection.socket.getpeername()[0]
+            host = connection.peer_host
         except OSError:
             connection.close()
             return

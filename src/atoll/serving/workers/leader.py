@@ -208,7 +208,7 @@ class ReplicaLeader:
         number = int(given) if given.isdecimal() and len(given) < 9 else 0
         try:
             files = {} if is_local else self._file_server.catalog()
-            host = connection.socket.getpeername()[0]
+            host = connection.peer_host
         except OSError:
             connection.close()
             return

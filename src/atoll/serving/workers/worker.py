@@ -13,9 +13,9 @@ from atoll.config.serve import EngineConfig
 from atoll.core.device import release_memory, side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError, describe
 from atoll.net.collectives.nccl import gpu_id
+from atoll.net.meeting import dial_any
 from atoll.net.messages import FileOffer, JoinQuery
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
-from atoll.net.transport.handshake import dial
 from atoll.serving.engine import Engine
 from atoll.serving.messages import Cancel, FollowTrainer, Request, SetAdapter, SetWeights, SwapWeights, WeightChange
 from atoll.serving.model_info import ModelInfo
@@ -66,11 +66,12 @@ _HANDSHAKE_TIMEOUT_S = 3600.0
 @dataclass(frozen=True)
 class LeaderAddress:
     address: str
+    """One, or several with commas, which are tried in order."""
     token: str | None
     protocol: WireProtocol = SERVING
 
     def connect(self) -> Channel:
-        return dial(self.address, self.token, self.protocol, answer_s=_HANDSHAKE_TIMEOUT_S)
+        return dial_any(self.address.split(","), self.token, self.protocol, answer_s=_HANDSHAKE_TIMEOUT_S)
 
 
 class ServingWorker:
