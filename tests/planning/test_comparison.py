@@ -64,6 +64,14 @@ def test_a_pool_wins_where_the_model_fits_on_no_machine(job, machines):
     assert not any(config.pool for option in (replicas, alone) for config in train_configs(option["command"]))
 
 
+def test_with_a_relay_the_commands_meet_there(job, machines):
+    result = atoll.plan(**job, hardware=machines("100 Mbit/s"), relay="relay.example:7800")
+    for kind in ("pool", "replicas"):
+        first, other = train_configs(options(result)[kind]["command"])
+        assert (first.join, other.join) == (None, "relay")
+        assert first.relay == other.relay == "relay.example:7800"
+
+
 def test_a_pool_loses_where_the_model_fits(job, machines):
     assert atoll.plan(**job, hardware=machines("1 Gbit/s", "rtx4090"))["comparison"]["fastest"] == "replicas"
     slow = machines("1 Mbit/s", "rtx4090")

@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from atoll.config.meeting import RELAY
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig
@@ -89,7 +90,7 @@ def train_commands(config: PlanConfig, work: StepWorkload, fleet: PlannedFleet, 
     options |= {"listen": listen, "min_islands": fleet.size} | _local_islands(first)
     lines = [TOKEN_LINE, _launch(first, options, "the first")]
     repeated = (*_JOINER_OPTIONS, "data") if config.is_federated else _JOINER_OPTIONS
-    joining = {"join": f"FIRST:{listen.rpartition(':')[2]}"} | {name: given[name] for name in repeated if name in given}
+    joining = _way_to_first(config, listen) | {name: given[name] for name in repeated if name in given}
     for member in fleet.members if first.failure_domains > 1 else others:
         options = joining | pinned_options(config, work, member) | _local_islands(member)
         lines.append(_launch(member, options, "each other" if member is first else "each"))
@@ -102,9 +103,7 @@ def island_per_device_commands(config: PlanConfig, cluster: Cluster, filled_in: 
     listen = config.listen or f"0.0.0.0:{_PORT}"
     first = cluster.groups[0]
     options = given | filled_in | {"listen": listen, "min_islands": cluster.devices}
-    joining = {"join": f"FIRST:{listen.rpartition(':')[2]}"} | {
-        name: given[name] for name in _JOINER_OPTIONS if name in given
-    }
+    joining = _way_to_first(config, listen) | {name: given[name] for name in _JOINER_OPTIONS if name in given}
     lines = [TOKEN_LINE]
     for group in cluster.groups:
         machine = group.machine
@@ -167,6 +166,13 @@ def as_flags(options: dict[str, Any]) -> str:
         else:
             words += [flag(name), str(value)]
     return shlex.join(words)
+
+
+def _way_to_first(config: PlanConfig, listen: str) -> dict[str, Any]:
+    """The options with which a machine joins the one that listens at `listen`."""
+    if config.relay:
+        return {"join": RELAY, "relay": config.relay}
+    return {"join": f"FIRST:{listen.rpartition(':')[2]}"}
 
 
 def _given_options(config: PlanConfig) -> dict[str, Any]:
