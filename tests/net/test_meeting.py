@@ -22,6 +22,7 @@ from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, stock_model
 from wiretap import NAME, PRIVATE_TEXT, TOKEN, assert_unreadable, tap_relay
 
 import atoll
+from atoll.core.files import cache_dir
 from atoll.net.relay import protocol
 from atoll.net.transport.token import stretched
 
@@ -53,11 +54,15 @@ class Machines:
 
     def start(self, host, verb, *cues, token=TOKEN, **options):
         self._count += 1
+        # With a cache of its own, a joiner has to be sent everything. Only the compiled kernels are shared.
+        cache = self._folder / f"cache{self._count}"
+        cache.mkdir()
+        (cache / "kernels").symlink_to(cache_dir("kernels"))
         environment = {
             "ATOLL_TOKEN": token,
             "ATOLL_API_KEY": "a key for the clients",
             "ATOLL_ANNOUNCE": "1",
-            "ATOLL_CACHE": str(self._folder / f"cache{self._count}"),
+            "ATOLL_CACHE": str(cache),
         }
         own = {} if verb == "relay" else {"threads": 1}
         prepare = [on_host(self.network, host), *cues]
@@ -126,6 +131,7 @@ def test_three_homes_train_through_a_relay_that_is_tapped_killed_and_restarted(m
         assert set(column(folder, "islands")) == {3}, "nobody trains on alone while the relay restarts"
         assert {event["address"] for event in events(folder, "joined")} == {"the relay"}
     assert len(events(tmp_path / "i0", "epoch")) >= 2
+    assert "the relay, which may be what failed" in first.errors
     assert_unreadable(forwarded_bytes(tmp_path / "tap"), model, TOKENIZER.encode(PRIVATE_TEXT))
 
 
@@ -226,12 +232,16 @@ def test_join_lan_finds_the_run_that_its_token_opens_and_announcements_say_nothi
     with subprocess.Popen(lan.python(2, program), stdout=subprocess.PIPE) as overhearing:
         try:
             overhearing.stdout.readline()
+            hold = hold_at(3, tmp_path / "never")
             options = recipe | {"listen": "0.0.0.0:7700", "min_islands": 2, "name": NAME}
             other = lan.start(1, "train", token=OTHER_TOKEN, out=tmp_path / "other", **options)
-            ours = lan.start(0, "train", out=tmp_path / "ours", **options)
+            ours = lan.start(0, "train", hold, out=tmp_path / "ours", **options)
             other.wait_for("Waiting for")
             stranger = lan.start(2, "train", search_briefly, token="the secret of no run at all", join="lan")
-            wait([lan.start(2, "train", join="lan", out=tmp_path / "joiner"), ours])
+            lan.start(2, "train", hold, join="lan", out=tmp_path / "joiner")
+            until(lambda: len(lines(tmp_path / "ours")) == 2)
+            ours.signal(signal.SIGKILL)  # The next joiner has only the first joiner's announcement to go by.
+            lan.start(0, "train", join="lan", out=tmp_path / "late").wait_for("connected from 10.77.0.3")
             assert "no `atoll train` with this token" in stranger.wait(2).errors
         finally:
             overhearing.kill()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from atoll.config.options import make
 from atoll.config.probe import ProbeConfig
 from atoll.config.rl import RlConfig
+from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.net import lan
@@ -151,6 +152,15 @@ def test_a_mistyped_switch_for_announcements_is_refused(monkeypatch):
 def test_with_a_relay_the_machine_that_says_what_to_run_is_the_first(config_class, options, listen, join):
     config = make(config_class, {"relay": "relay.example:7800"} | options)
     assert (config.listen, config.join) == (listen, join)
+
+
+def test_with_a_relay_a_server_keeps_its_address_and_generate_needs_a_pool():
+    relay = {"relay": "relay.example:7800"}
+    server = make(ServeConfig, relay | {"model": "tiny"})
+    assert (server.listen, server.join, make(ServeConfig, relay).join) == (None, None, "relay")
+    assert make(GenerateConfig, relay | {"pool": True}).listen == "127.0.0.1:0"
+    with pytest.raises(UserError, match="Add --pool"):
+        make(GenerateConfig, relay)
 
 
 def test_a_joiner_tries_its_addresses_before_the_relay():

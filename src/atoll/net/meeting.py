@@ -97,6 +97,11 @@ def dial_any(
     return dial(candidates[-1], token, protocol, answer_s=answer_s)
 
 
+def retry_pause_s(candidates: Iterable[str]) -> float:
+    """Between a joiner's rounds of dialing. A relay limits how often the machines behind one router may connect."""
+    return 0.5 if any(map(RelayAddress.parse, candidates)) else 0.1
+
+
 def as_seen_on(connection: Channel, given: Iterable[str], host: str) -> list[str]:
     """The addresses that the other end, at `host`, gave. Behind a relay, its loopback and interfaces are unknown."""
     if connection.is_relayed:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from atoll.core.errors import PeerLost, UserError, describe
 from atoll.diagnose.probe_results import ProbeResult
 from atoll.net import address as addresses
-from atoll.net.meeting import Presence, relay_advice
+from atoll.net.meeting import Presence, relay_advice, retry_pause_s
 from atoll.net.membership.contact import listen_near
 from atoll.net.relay.registration import RelayRegistration
 from atoll.net.transport.channel import Channel, PeerLeft
@@ -130,7 +130,7 @@ def _dial_coordinator(candidates: Sequence[str], token: str | None) -> tuple[Cha
                 return dial(address, token, protocol.PROBING, CONNECT_S, _ANSWER_TIMEOUT_S), address
             except OSError as error:
                 errors[address] = error
-        time.sleep(0.1)
+        time.sleep(retry_pause_s(candidates))
     if advice := relay_advice(candidates[-1], errors[candidates[-1]]):
         raise UserError(advice)
     address = candidates[0]

@@ -12,7 +12,7 @@ from atoll.core.errors import PeerLost, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.files.fetcher import FetchResult, FileFetcher
-from atoll.net.meeting import Unreachable, as_seen_on, relay_advice
+from atoll.net.meeting import Unreachable, as_seen_on, relay_advice, retry_pause_s
 from atoll.net.relay.client import RelayAddress
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import dial
@@ -23,7 +23,6 @@ RETRY_S = 20.0
 """How long the run may take to start listening."""
 _CONNECT_S = 3.0
 _DIRECT_S = 1.5
-_RETRY_PAUSE_S = 0.1
 _RELAY_RETRIES = 3
 
 
@@ -52,7 +51,7 @@ class Contact:
                         raise
             if time.monotonic() >= self._deadline:
                 raise Unreachable(_why_unreachable(given, errors))
-            time.sleep(_RETRY_PAUSE_S)
+            time.sleep(retry_pause_s(given))
 
     def _request_offer(self, address: str, query: m.JoinQuery) -> None:
         connection = dial(address, self._token, m.TRAINING, _CONNECT_S, answer_s=2 * _CONNECT_S)
@@ -123,7 +122,7 @@ class Contact:
         while time.monotonic() < deadline:
             with suppress(OSError):
                 return dial(self.address, self.token, m.TRAINING)
-            time.sleep(_RETRY_PAUSE_S)
+            time.sleep(retry_pause_s([self.address]))
         return dial(self.address, self.token, m.TRAINING)
 
     def _dial_directly(self) -> Channel | None:

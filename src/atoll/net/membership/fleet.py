@@ -353,6 +353,8 @@ class Fleet:
             step = status.step
             if what == "closed" and status.generation == own.generation and status.phase is Phase.TRAINING:
                 step = max(step, own.step)  # The step in its status may be a heartbeat old.
+            if what in ("closed", "silent") and peer in self._relayed_peers:
+                text += ". It was connected through the relay, which may be what failed"
             self.on_trouble(what, member, status.generation, step, text)
 
     def _partly_connected_peers(self) -> list[str]:
