@@ -19,13 +19,18 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="plain text")
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the faults")
+    parser.add_argument("--pool", choices=["full", "lora"], help="the islands hold the model together, and train this")
     parser.add_argument("--keep", type=Path, help="a new folder for the islands' logs, which are otherwise deleted")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.keep or Path(scratch)).absolute()
         recipe = {"model": write_model("tiny", folder / "model"), "data": args.data.absolute(), "seq_len": 32}
         recipe |= {"batch": 4, "optimizer": "sgd", "lr": 0.01, **ENDLESS}
+        if args.pool == "lora":
+            recipe["lora"] = 4
         flags = harness.python("atoll", sync="exact", checkpoint_every=100, **recipe)[3:]
+        if args.pool:
+            flags += ["--pool", "--pool-codec", "fp32"]
         counts, gathering_s, run = soak(folder, flags, args.faults, args.seed)
         found = lines(run)
         alone = harness.python("atoll", "train", out=folder / "alone", threads=1, **recipe | {"steps": len(found)})

@@ -6,8 +6,10 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
 import torch
-from processes import lines
+from families import assert_same_weights
+from processes import column, lines
 
 REWARDS = """
 import asyncio, os, time
@@ -111,3 +113,13 @@ def hold_commit(step, until_file):
         return commit(self, number, scale)
 
     Learner.commit = held
+
+
+WHOLE_STEP_METRICS = ("loss", "grad_norm", "reward", "samples", "answer_tokens", "cut", "tokens", "kl", "eval_reward")
+
+
+def assert_as_one_trainer(run, alone):
+    assert completions_of(run) == completions_of(alone)
+    for key in WHOLE_STEP_METRICS:
+        assert column(run, key) == pytest.approx(column(alone, key), rel=1e-3, abs=1e-6), key
+    assert_same_weights(run, alone, 5e-6)

@@ -10,16 +10,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from families import assert_same_weights
 from processes import column, events, lines, until
-from rollouts import completions_of, groups_of
+from rollouts import assert_as_one_trainer, groups_of
 
 from atoll.data.order import SampleOrder
 from atoll.reinforcement.sample_log import SampleLog
 from atoll.training.elastic.state_sender import StateSender
 from atoll.training.telemetry.logger import encode_line
-
-WHOLE_STEP_METRICS = ("loss", "grad_norm", "reward", "samples", "answer_tokens", "cut", "tokens", "kl", "eval_reward")
 
 # It is slow until the file `hurry` is there, so that the run lasts until a trainer has been killed and is back.
 PACED_REWARD = """
@@ -28,13 +25,6 @@ def score(completion, row):
         time.sleep(0.5)
     return varied(completion, row)
 """
-
-
-def assert_as_one_trainer(run, alone):
-    assert completions_of(run) == completions_of(alone)
-    for key in WHOLE_STEP_METRICS:
-        assert column(run, key) == pytest.approx(column(alone, key), rel=1e-3, abs=1e-6), key
-    assert_same_weights(run, alone, 5e-6)
 
 
 def test_two_trainers_give_the_weights_and_the_logs_of_one(start, rl, tmp_path):

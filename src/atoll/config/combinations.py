@@ -115,6 +115,7 @@ LAYOUT = given("layout")
 MEMORY = given("memory")
 LORA = given("lora")
 SWEEP = given("sweep")
+POOL = given("pool")
 ZEROTH_ORDER = chosen("optimizer", "zo")
 FEDERATED = chosen("sync", *_FEDERATED_PRESETS, label="a federated --sync")
 LOSSY_SYNC = chosen("sync", *_LOSSY_PRESETS, label="a lossy --sync")
@@ -235,6 +236,11 @@ TRAINING = (
 )
 """Checked whenever a `TrainConfig` is made."""
 
+_POOL_OPTIONS = [
+    Refusal(given(option), "It describes the stages of a pool.", "Add --pool, or leave it out.", needs=(POOL,))
+    for option in ("pool_codec", "pool_stages")
+]
+
 NEW_RUN = (
     *QUANTIZATION,
     *(
@@ -297,6 +303,22 @@ NEW_RUN = (
         "Choose one of them, or leave it out.",
         needs=(_CODED_SYNC,),
     ),
+    *_POOL_OPTIONS,
+    Refusal(POOL, "Zeroth-order training needs no more memory than one block.", "Use --memory.", beside=ZEROTH_ORDER),
+    Refusal(POOL, "A stage holds one set of weights.", "Train the runs one after another.", beside=SWEEP),
+    Refusal(POOL, "A site's activations would reveal its data to other machines.", _LEAVE_ONE_OUT, beside=FEDERATED),
+    Refusal(
+        POOL,
+        "Gradient codes give samples to whole replicas, and in a pool each micro-batch takes its own route.",
+        "Use --sync exact.",
+        beside=_CODED_SYNC,
+    ),
+    Refusal(
+        POOL,
+        "A pool copies its stages' state by itself.",
+        "Leave out --snapshot-every.",
+        beside=given("snapshot_every"),
+    ),
 )
 """Checked by the island that starts a run. A joiner may repeat any of the run's options without the others."""
 
@@ -330,8 +352,9 @@ PARALLELISM = (
 
 _RL_SYNC_REASON = "rl has no --sync: its trainers exchange exact gradients, and its workers none."
 _RL_SYNC_FIX = "To compress the weights that workers get, use --weight-coding."
+_ROLLOUT_WORKER = Feature("--join", "join", lambda config, _: config.is_worker)
 RL = (
-    Refusal(given("push_to_hub"), "A rollout worker has no model.", "Give it to the trainer.", beside=_JOIN),
+    Refusal(given("push_to_hub"), "A rollout worker has no model.", "Give it to the trainer.", beside=_ROLLOUT_WORKER),
     Refusal(_LORA_DROPOUT, "With dropout, rl would train another policy than the one that it sampled.", _LEAVE_OUT),
     Refusal(ZEROTH_ORDER, "Zeroth-order training on rollouts is not implemented.", "Use --optimizer adamw or sgd."),
     Refusal(SWEEP, "Each run of a sweep would need rollouts of its own.", "Start one run for each value."),
@@ -341,13 +364,14 @@ RL = (
         given("trainers"),
         "A joiner generates rollouts for one trainer only.",
         "For data parallelism with joiners, give --layout dp=N in place of --trainers N.",
-        beside=given("listen"),
+        beside=Feature("--listen", "listen", lambda config, _: config.accepts_workers),
     ),
+    *_POOL_OPTIONS,
     *(
-        Refusal(given(option), "It is the trainer's to set.", "Leave it out with --join.", beside=_JOIN)
+        Refusal(given(option), "It is the trainer's to set.", "Leave it out with --join.", beside=_ROLLOUT_WORKER)
         for option in ("listen", "min_islands", "trainers", "data", "reward", "tools", "quantize", "calibrate")
     ),
-    Refusal(given("islands"), "A joiner is one worker.", "Start a joiner for each worker.", beside=_JOIN),
+    Refusal(given("islands"), "A joiner is one worker.", "Start a joiner for each worker.", beside=_ROLLOUT_WORKER),
     Refusal(
         given("staleness", unless=0),
         "Without streaming, generation takes turns with training, so no rollout is stale.",
@@ -356,11 +380,10 @@ RL = (
     ),
 )
 
-_SERVING_POOL = given("pool")
 SERVING = (
     *(
         Refusal(
-            _SERVING_POOL,
+            POOL,
             "A pool chooses its own stages and replicas, with one process on each machine.",
             f"Leave out {flag(option)}. For several GPUs in a machine, start a joiner for each.",
             beside=given(option),
@@ -371,7 +394,7 @@ SERVING = (
         given("pool_codec"),
         "It compresses the activations between a pool's stages.",
         "Add --pool, or leave it out.",
-        needs=(_SERVING_POOL, _JOIN),
+        needs=(POOL, _JOIN),
     ),
     *(
         Refusal(
@@ -392,12 +415,12 @@ SERVING = (
 
 GENERATION = (
     Refusal(
-        _SERVING_POOL,
+        POOL,
         "The other machines need an address to join.",
         "Add --listen HOST:PORT, such as --listen 0.0.0.0:8000.",
         needs=(given("listen"),),
     ),
-    Refusal(given("listen"), "Only a pool's machines join generate.", _LEAVE_OUT, needs=(_SERVING_POOL,)),
+    Refusal(given("listen"), "Only a pool's machines join generate.", _LEAVE_OUT, needs=(POOL,)),
 )
 """Checked in `generate`, beside `SERVING`."""
 
@@ -450,12 +473,14 @@ PLANNING = (
     Refusal(_JOIN, "--join has no meaning in a plan.", "Describe all machines in --hardware."),
 )
 
-MAIN_FEATURES = (LAYOUT, MEMORY, LORA, ZEROTH_ORDER, SWEEP, FEDERATED, LOSSY_SYNC)
+MAIN_FEATURES = (LAYOUT, MEMORY, POOL, LORA, ZEROTH_ORDER, SWEEP, FEDERATED, LOSSY_SYNC)
 """The rows and columns of the manual's matrix."""
 
 LIMITS = {
     (LAYOUT, MEMORY): "Under a layout, only the optimizer state is offloaded to disk.",
     (LAYOUT, LOSSY_SYNC): "The island's first rank does the exchange, which does not overlap with backward.",
+    (LAYOUT, POOL): "A stage takes only tp. For other dimensions, start several islands on the machine.",
+    (POOL, LOSSY_SYNC): "The preset acts among the holders of one stage. Activations have --pool-codec.",
     (MEMORY, LOSSY_SYNC): "The preset's copies of the weights must fit in memory.",
     (MEMORY, FEDERATED): "The preset's copies of the weights must fit in memory.",
     (FEDERATED, LOSSY_SYNC): "A run has one --sync preset. A federated one compresses with --sync-codec.",

@@ -10,6 +10,7 @@ from atoll.config import combinations, sections
 from atoll.config.layout import Degrees
 from atoll.config.meeting import fill_in_relay_role
 from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, listed, make
+from atoll.config.pool import TrainingPoolOptions
 from atoll.config.scopes import ForWorkers, Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS, IslandCount, LayoutText, Schedule, SeqLen
 from atoll.config.stored_order import RL_ORDER
@@ -113,6 +114,7 @@ class RlConfig(
     sections.KernelOptions,
     sections.MemoryOptions,
     sections.RecomputeOptions,
+    TrainingPoolOptions,
     RolloutWorkerOptions,
     sections.HubOptions,
     sections.CheckpointOptions,
@@ -153,6 +155,9 @@ class RlConfig(
     memory: Size | None = None
     """Limit on each process's resident memory, such as 1200MB. A trainer offloads what does not fit to disk, and
     leaves generation to a worker, whose weights must fit. By default, the free memory."""
+    pool: bool = False
+    """Split the training state into pipeline stages over this machine and those that --join it. They then are trainers,
+    not rollout workers, and run the same command with --join in place of --listen."""
 
     @model_validator(mode="after")
     def _check_rl(self) -> "RlConfig":
@@ -173,7 +178,7 @@ class RlConfig(
                 f"--islands {self.islands} is less than --trainers {self.trainers}. It counts the trainers and their "
                 "workers, so raise it or leave it out."
             )
-        if (self.min_islands or 1) > max(self.islands, self.trainers) and not self.listen:
+        if (self.min_islands or 1) > max(self.islands, self.trainers) and not (self.listen or self.joins_pool):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
         if self.batch * self.group_size * (1 + self.lag) > _MAX_ROLLOUTS:
             raise UserError(f"More than {_MAX_ROLLOUTS:,} rollouts would be under way. Lower --batch or --group-size.")
@@ -192,11 +197,23 @@ class RlConfig(
         return self.reward_weights or (1.0,) * len(listed(self.reward))
 
     @property
+    def accepts_workers(self) -> bool:
+        return bool(self.listen) and not self.pool
+
+    @property
+    def joins_pool(self) -> bool:
+        return bool(self.join) and self.pool
+
+    @property
+    def is_worker(self) -> bool:
+        return bool(self.join) and not self.pool
+
+    @property
     def lag(self) -> int:
         """The staleness, with its default."""
         if self.staleness is not None:
             return self.staleness
-        has_workers = self.islands > self.trainers or self.listen
+        has_workers = self.islands > self.trainers or self.accepts_workers
         return 1 if has_workers and self.stream else 0
 
     @property
@@ -204,11 +221,13 @@ class RlConfig(
         """How many rollout workers the command starts on this machine."""
         asked = max(self.islands - self.trainers, 0)
         # An engine needs a ceiling of its own, so under --memory no trainer generates.
-        return max(asked, self.trainers) if self.memory and not self.listen else asked
+        return max(asked, self.trainers) if self.memory and not self.accepts_workers else asked
 
     @property
     def min_workers(self) -> int:
         """With --listen, how many workers the first step waits for."""
+        if self.pool:
+            return 0
         return max((self.min_islands or 1) - self.trainers, 1 if self.memory else 0)
 
     @property
@@ -227,10 +246,12 @@ class RlConfig(
         """The trainers are the run's islands. Dropout would make them another policy than the one that was sampled."""
         own = {name: getattr(self, name) for name in TRAINER_OPTIONS}
         own["islands"] = self.trainers
-        own["layout"] = None if self.join else self.layout
-        if self.trainers > 1 or self.layout:
+        own["layout"] = None if self.is_worker else self.layout
+        if self.pool:
+            own |= {option: getattr(self, option) for option in ("listen", "join", "relay", "min_islands")}
+        if self.trainers > 1 or self.layout or self.pool:
             own["failure_timeout"] = self.failure_timeout
-        if self.trainers > 1:
+        if self.trainers > 1 or self.pool:
             # A trainer must know its share of later steps, since their rollouts may start early.
             own |= {"share": "equal", "set_aside": False}
         # A stop token that the model has not learned is never sampled, so its rows would get no reward.

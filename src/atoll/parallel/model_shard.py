@@ -132,7 +132,9 @@ class ModelShard:
         head_bias = _take_bias_of_packed_head(model, params)
         self.embedding_unit, self.head_unit = self._embedding_and_head_units(model, params, factory)
         self.block_units, small_params = self._block_units(model, params, factory)
-        if self.plan.spread_vocabulary or self.pp_rank == self.plan.owners[-1]:
+        if not self.plan.has_ends:
+            params.clear()
+        elif self.plan.spread_vocabulary or self.pp_rank == self.plan.owners[-1]:
             small_params |= head_bias
         in_blocks = [unit for units in self.block_units.values() for unit in units]
         # Tied weights make the embedding and the head one unit.
@@ -148,8 +150,8 @@ class ModelShard:
         embedding, head = (set(module.parameters()) for module in ends_of(model))
         first_rank = plan.owners[0]
         last_rank = plan.owners[-1]
-        has_embedding = plan.spread_vocabulary or self.pp_rank == first_rank
-        has_head = plan.spread_vocabulary or self.pp_rank == last_rank
+        has_embedding = plan.has_ends and (plan.spread_vocabulary or self.pp_rank == first_rank)
+        has_head = plan.has_ends and (plan.spread_vocabulary or self.pp_rank == last_rank)
         if embedding & head:
             pp_group = None
             if not plan.spread_vocabulary:

@@ -37,6 +37,10 @@ class ParallelPlan:
     cp_states: StatePassing
     expert_chunks: int | None
     has_balance_loss: bool
+    pool_blocks: tuple[int, int] | None = None
+    """In a pool, the start and the stop of the only blocks that this island holds."""
+    has_ends: bool = True
+    """False on a pool's later stages, which hold nothing outside their blocks."""
 
     @cached_property
     def owners(self) -> tuple[int, ...]:
@@ -45,4 +49,6 @@ class ParallelPlan:
 
     @cached_property
     def stage_blocks(self) -> list[range]:
+        if self.pool_blocks:
+            return [range(*self.pool_blocks)]
         return [range(start, stop) for start, stop in pairwise([0, *accumulate(self.blocks_per_stage)])]

@@ -66,12 +66,22 @@ class RolloutController:
         self._tasks: dict[int, dict[int, _GroupTask]] = {}
         """By step and position. They outlast a failed attempt at their step, as when another trainer is lost."""
         self._is_evaluating = False
+        self._last_version = 0
+        self._version_offset = 0
+        """What the workers' versions are ahead by. They must rise also when a pool goes back to an earlier step."""
 
     def open(self, weights: Tensor, recorder: TimingRecorder, heartbeat: Callable[[], None]) -> None:
         """`heartbeat` says that the trainer is alive, and raises if it is to stop."""
         self._weights = weights
         self._heartbeat = heartbeat
         self.waits = WaitTracker(self._pool, recorder)
+
+    def resume_after(self, step: int) -> None:
+        """If the run has gone back, nothing that later weights have generated is used."""
+        if step < self._last_version:
+            self._version_offset += self._last_version - step + 1 + self._rl.lag
+            self._last_version = step
+            self._tasks = {}
 
     def start_groups(self, step: int, positions: Sequence[int]) -> None:
         """Start those of the step's prompts that have not been started yet."""
@@ -104,7 +114,11 @@ class RolloutController:
         """Send the weights to the workers that are due them. A stop signal may end the uncommitted step here."""
         self._heartbeat()
         last_needed = version if self._is_evaluating else max(self._job.steps - 1 - self._rl.lag, 0)
-        self._pool.update_weights(self._weights, version, last_needed, self._is_evaluating, self._heartbeat)
+        self._last_version = version
+        offset = self._version_offset
+        self._pool.update_weights(
+            self._weights, version + offset, last_needed + offset, self._is_evaluating, self._heartbeat
+        )
 
     def _start(self, task: _GroupTask) -> _GroupTask:
         task.future = self._functions.submit(self._generate_and_score(task))
@@ -150,7 +164,7 @@ class RolloutController:
         size = 1 if task.is_held_out else self._rl.group_size
         min_version = task.step if task.is_held_out else max(task.step - 1 - self._rl.lag, 0)
         while True:
-            worker = await self._pool.acquire(task.step, task.position, min_version, size)
+            worker = await self._pool.acquire(task.step, task.position, min_version + self._version_offset, size)
             task.worker = worker
             task.group.worker = worker.name
             try:
@@ -166,7 +180,7 @@ class RolloutController:
                 context = prompt.ids.tolist() + rollout.ids
                 turn = await worker.generate(context, self._sampling_params(task, rollout, index, turn_index))
                 if turn_index == 0:
-                    rollout.version = turn.version
+                    rollout.version = turn.version - self._version_offset
                 rollout.is_truncated = turn.is_truncated
                 text_ids = turn.ids if turn.is_truncated else turn.ids[:-1]
                 rollout.add_model_turn(self._decoder.text(text_ids, prompt.is_chat), turn.ids, turn.sampled_logprobs)

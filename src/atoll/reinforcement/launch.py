@@ -15,7 +15,7 @@ RUN_MODULE = "atoll.reinforcement.run"
 
 def launched_trainer_rank(config: RlConfig) -> RankInfo | None:
     """This process's rank in a trainer that torchrun or srun has started. They can start only one, with a layout."""
-    if config.join:
+    if config.is_worker:
         return None
     rank_info = launched_rank(config.for_trainer()) if config.trainers == 1 else None
     if not rank_info:
@@ -25,7 +25,7 @@ def launched_trainer_rank(config: RlConfig) -> RankInfo | None:
 
 def launch(config: RlConfig, callbacks: Callbacks) -> dict[str, Any]:
     launched_trainer_rank(config)
-    if not (config.join or (config.data and config.reward)):
+    if not (config.is_worker or (config.data and config.reward)):
         raise UserError("rl needs prompts and a reward, as in --data prompts.jsonl --reward reward.py:score.")
     if config.trainers > 1:
         program = IslandProgram(RUN_MODULE, asdict(config), "--trainers")

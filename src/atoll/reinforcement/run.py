@@ -30,7 +30,7 @@ from atoll.training.telemetry.logger import read_lines
 def run(config: RlConfig, launcher: Launcher) -> dict[str, Any]:
     """As a run's only trainer, or as a worker that joins one."""
     token = given_token()
-    if config.join:
+    if config.join and config.is_worker:
         return _run_worker(config, config.join, token)
     return _summarize(training.run(_trainer_config(config), launcher, RlTask(config)))
 

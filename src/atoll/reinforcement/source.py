@@ -14,7 +14,6 @@ from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus
 from atoll.data.order import split_by_cost
 from atoll.models.packing import MaskedSample
-from atoll.net.collectives.link import Link
 from atoll.net.collectives.objects import all_gather_objects
 from atoll.reinforcement.controller import RolloutController
 from atoll.reinforcement.job import RlJob
@@ -26,6 +25,7 @@ from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
 from atoll.training.learner import SkippedSteps
 from atoll.training.objectives.grpo import Grpo
+from atoll.training.roles import Roles
 from atoll.training.source import BatchSource
 from atoll.training.state import TrainState
 from atoll.training.telemetry.step_timer import StepTimer
@@ -91,8 +91,13 @@ class RolloutSource(BatchSource):
         self._step_timer = step_timer
         self._sample_log = sample_log
 
-    def begin_generation(self, link: Link) -> None:
-        self._link = link
+    def begin_generation(self, roles: Roles) -> None:
+        self._roles = roles
+        self._link = roles.link
+        self._controller.resume_after(self._state.step)
+
+    def begin_step(self, check: Callable[[], None]) -> None:
+        self._state.learner.executor.gather_weights(self._roles.generating_ranks, check)
 
     def items(self, step: int, num_islands: int) -> list[int]:
         return list(range(len(self._job.rows(step))))
@@ -106,6 +111,8 @@ class RolloutSource(BatchSource):
         self._own_groups = []
         self._reports = []
         self._controller.waits.restart()
+        if self._roles.sample_index is None:
+            return
         self._state.learner.replica.refresh(False)
         self._controller.start_groups(step, items)
         for later in range(step + 1, min(step + self._rl.lag, self._job.steps) + 1):
@@ -191,8 +198,9 @@ class RolloutSource(BatchSource):
 
     def _expected_share(self, step: int) -> list[int]:
         """What `--share equal` will give this trainer of a later step, unless a trainer joins or is lost before it."""
-        items = self.items(step, self._link.size)
-        return split_by_cost(items, self.costs(step, items), self._link.size)[self._link.rank]
+        num_trainers = len(self._roles.sample_ranks)
+        items = self.items(step, num_trainers)
+        return split_by_cost(items, self.costs(step, items), num_trainers)[self._roles.sample_index or 0]
 
     def _stop_if_nothing_is_scored(self, records: Sequence[GroupRecord]) -> None:
         is_scored = any(record.rewards for record in records)

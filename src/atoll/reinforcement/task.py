@@ -52,13 +52,17 @@ class _WorkerPort(NamedTuple):
 
 class RlTask(TrainingTask):
     memory_advice = "Try --lora, a ceiling such as --memory 8GB, or a lower --micro-tokens or --max-running."
+    verb = "rl"
+    sends_job = False
 
     def __init__(self, rl: RlConfig) -> None:
         self._rl = rl
 
     def open(self, stack: ExitStack) -> None:
         rl = self._rl
-        self._port = _open_port(rl.listen, rl.relay, run_scope(rl.for_trainer()), stack) if rl.listen else None
+        self._port = None
+        if rl.listen and rl.accepts_workers:
+            self._port = _open_port(rl.listen, rl.relay, run_scope(rl.for_trainer()), stack)
         self._functions = stack.enter_context(closing(FunctionPool(rl.call_timeout, rl.call_processes)))
         self._rewards = WeightedRewards(listed(rl.reward), rl.weights_of_rewards, self._functions)
         self._tools = Tools(rl.tools, self._functions) if rl.tools else None
@@ -108,7 +112,7 @@ class RlTask(TrainingTask):
         sample_log = SampleLog(state.folder.samples, _other_sample_logs(state.job), state.step)
         assert isinstance(learner.source, RolloutSource)
         learner.source.open(state, telemetry.step_timer, sample_log)
-        self._controller.open(learner.replica.weights, telemetry.recorder, heartbeat)
+        self._controller.open(learner.whole_replica.weights, telemetry.recorder, heartbeat)
         del self._pool, self._controller  # They hold the weights, whose memory the export needs.
         with self._worker_stack:
             pool.open(state, telemetry.recorder, fleet.pulse)
@@ -126,7 +130,7 @@ class RlTask(TrainingTask):
     def _wait_for_workers(self, pool: WorkerPool, state: TrainState, heartbeat: Callable[[], None]) -> None:
         rl = self._rl
         num_local = len(rl.workers_of(state.job.index))
-        num_needed = max(num_local, rl.min_workers) if rl.listen else num_local
+        num_needed = max(num_local, rl.min_workers) if rl.accepts_workers else num_local
         if num_needed > num_local:
             state.logger.event("waiting", f"Waiting for {num_needed} workers.")
         while len(pool.remote_workers) < num_needed:

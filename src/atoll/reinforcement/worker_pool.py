@@ -123,7 +123,7 @@ class WorkerPool:
         self._logger = state.logger
         self._recorder = recorder
         self._pulse = pulse
-        self._trained = self._replica.trained(FollowTrainer(state.learner.replica.layout.shapes, self._lora))
+        self._trained = self._replica.trained(FollowTrainer(state.learner.whole_replica.layout.shapes, self._lora))
         # A trainer also has a ceiling if it has offloaded without being asked to.
         self._trained.on_disk = state.sizing.ceiling_bytes is not None
         self._frozen_weights = state.learner.executor.frozen_weights_on_gpu()

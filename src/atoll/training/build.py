@@ -41,7 +41,7 @@ def build_learner(
     """
     parts = parts or training_parts(job.config)
     if job.config.pool:
-        loaded = load_pooled(job, device, scratch)
+        loaded = load_pooled(job, device, scratch, world)
     elif world:
         loaded = load_sharded(job, world, scratch)
     else:

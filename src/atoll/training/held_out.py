@@ -11,11 +11,11 @@ import torch
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.data.order import split_by_cost
-from atoll.net.collectives.link import Link
 from atoll.scoring.stored import format_metric, write_completions
 from atoll.training.artifacts.sweep_results import final_score
 from atoll.training.held_out_metrics import MetricResult
 from atoll.training.job import Job
+from atoll.training.roles import Roles
 from atoll.training.source import evaluation_steps
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import LogLine, read_lines
@@ -28,28 +28,24 @@ def has_held_out_samples(job: Job) -> bool:
 
 
 def evaluate(
-    state: TrainState,
-    link: Link,
-    sample_ranks: Sequence[int],
-    step: int,
-    pulse: Callable[[bool], None],
-    check: Callable[[], None],
-    is_final: bool,
+    state: TrainState, roles: Roles, step: int, pulse: Callable[[bool], None], check: Callable[[], None], is_final: bool
 ) -> None:
-    """All islands call it together, and `sample_ranks` take the samples. In a sweep, `eval_loss` is the best run's.
+    """All islands call it together. In a sweep, `eval_loss` is the best run's.
 
     An evaluation that `check` cuts short leaves no line, so the resumed run begins with it.
     """
     job = state.job
     learner = state.learner
+    link = roles.link
     start = time.perf_counter()
     corpus, held_out = job.held_out
     samples = list(held_out)
     groups = []
     if job.is_federated:
         groups = _own_groups(job, corpus, samples, job.index, job.config.islands)
-    elif link.rank in sample_ranks:
-        groups = _own_groups(job, corpus, samples, sample_ranks.index(link.rank), len(sample_ranks))
+    elif roles.sample_index is not None:
+        groups = _own_groups(job, corpus, samples, roles.sample_index, len(roles.sample_ranks))
+    learner.source.begin_step(check)
     weight = learner.source.evaluation_weight(corpus, [row for group in groups for row in group])
     # For each run of a sweep: the weight by which its loss is divided, its loss, and the sums of its metrics.
     sums = np.zeros((len(job.variants), 2 + len(learner.metric_sums)))
@@ -82,13 +78,15 @@ def evaluate(
             message += f"  reward margin {line['eval_reward_margin']:.4f}"
         if "eval_reward_accuracy" in line:
             message += f"  reward accuracy {line['eval_reward_accuracy']:.1%}"
-    if state.metric_evaluator:
+    if state.metric_evaluator and not roles.generating_ranks:
+        state.logger.event("warning", f"No island has the whole base model, so --metric has no value at step {step}.")
+    elif state.metric_evaluator:
 
         def heartbeat() -> None:
             pulse(True)  # Loading an engine may take far longer than a step.
             check()
 
-        results = state.metric_evaluator.evaluate(learner, link, step, heartbeat)
+        results = state.metric_evaluator.evaluate(learner, roles, step, heartbeat)
         line |= _record_metrics(state, step, dict(zip(job.variants, results, strict=True)), losses)
         line["seconds"] = time.perf_counter() - start
         message += "".join(f"  {name} {format_metric(value)}" for name, value in line["eval_metrics"].items())

@@ -21,6 +21,7 @@ from atoll.scoring.stored import Completion
 from atoll.training.executors.base import Executor, ParamStore
 from atoll.training.job import Job
 from atoll.training.learner import Learner
+from atoll.training.roles import Roles
 from atoll.training.telemetry.logger import LogLine, RunLogger
 
 
@@ -76,20 +77,25 @@ class MetricEvaluator:
         self._prompt_set = f"{derive(str(samples), config.metric_tokens or 0) % 16**8:08x}"
         """Results compare only with those of the same prompts, references and limit."""
 
-    def evaluate(self, learner: Learner, link: Link, step: int, heartbeat: Callable[[], None]) -> list[MetricResult]:
+    def evaluate(self, learner: Learner, roles: Roles, step: int, heartbeat: Callable[[], None]) -> list[MetricResult]:
         """All islands call it together. There is a result for each run of a sweep."""
-        all_params = learner.optimizer.evaluated_params()
+        executor = learner.executor
+        executor.gather_weights(roles.generating_ranks, heartbeat)
+        all_params = [executor.whole_params(params) for params in learner.optimizer.evaluated_params()]
         if step == 0:  # The runs begin with the same weights.
-            return [self._evaluate(learner.executor, all_params[0], link, step, heartbeat)] * len(all_params)
-        return [self._evaluate(learner.executor, params, link, step, heartbeat) for params in all_params]
+            return [self._evaluate(executor, all_params[0], roles, step, heartbeat)] * len(all_params)
+        return [self._evaluate(executor, params, roles, step, heartbeat) for params in all_params]
 
     def _evaluate(
-        self, executor: Executor, params: ParamStore, link: Link, step: int, heartbeat: Callable[[], None]
+        self, executor: Executor, params: ParamStore, roles: Roles, step: int, heartbeat: Callable[[], None]
     ) -> MetricResult:
+        link = roles.link
         # A federated site's texts stay there. It shares only the sums of its statistics.
         text_link: Link = SoloLink() if self._is_federated else link
+        ranks = [0] if self._is_federated else roles.generating_ranks
         costs = [len(prompt.ids) + prompt.response_tokens for prompt in self._prompts]
-        shares = split_by_cost(list(range(len(self._prompts))), costs, text_link.size)
+        by_rank = dict(zip(ranks, split_by_cost(list(range(len(self._prompts))), costs, len(ranks)), strict=True))
+        shares = [by_rank.get(rank, []) for rank in range(text_link.size)]
         own_responses = self._generate(executor, params, shares[text_link.rank], heartbeat)
         own = _Generated(own_responses, [metric.can_score for metric in self._metrics])
         parts = all_gather_objects(text_link, own, _Generated)

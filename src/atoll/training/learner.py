@@ -12,6 +12,7 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.data.corpus import Corpus
 from atoll.models.token_loss import TokenTotals
+from atoll.sync.base import Replica
 from atoll.training.batch import Batch
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, ignore
 from atoll.training.job import Job
@@ -132,6 +133,11 @@ class Learner:
             self.warming_up = False
             self._compile_if_worthwhile(step, time.perf_counter() - start)
         return factor * stats.loss / (late_weight or 1)
+
+    @property
+    def whole_replica(self) -> Replica:
+        """To generate with. In a pool, `replica` is only this island's stage."""
+        return self.executor.whole_params(self.optimizer.params).replica
 
     @property
     def has_gradient(self) -> bool:

@@ -58,12 +58,17 @@ class TrainingLoop:
         self._link = link
         self._members = proposal.members
         self._start = reconciled.start
-        self._sample_ranks = reconciled.sample_ranks
-        replicas = reconciled.replica_link
-        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, replicas)
+        self._roles = reconciled.roles
+        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, self._roles)
         config = state.job.config
         self._exchange = reconciled.make_exchange(
-            replicas, state.in_flight, self._work, wanted_sync(config), config.share, self._log_sync, self._log_takeover
+            self._roles.replica_link,
+            state.in_flight,
+            self._work,
+            wanted_sync(config),
+            config.share,
+            self._log_sync,
+            self._log_takeover,
         )
         self._throughput = ThroughputMeter(state.totals, state.logger, state.job.steps, telemetry.clock)
         self._step_recorder = StepRecorder(telemetry, fleet, link, proposal)
@@ -269,15 +274,7 @@ class TrainingLoop:
         self._exchange.receive_reports()
         self._take_reports()
         with self._throughput.paused():
-            evaluate(
-                self._state,
-                self._link,
-                self._sample_ranks,
-                self.step,
-                self._fleet.pulse,
-                self._stop.check_overdue,
-                self._is_at_end,
-            )
+            evaluate(self._state, self._roles, self.step, self._fleet.pulse, self._stop.check_overdue, self._is_at_end)
 
     def _log_sync(self, settings: SyncSettings, reason: str) -> None:
         self._logger.event("sync", f"Exchanging {settings}: {reason}.", step=self.step, choice=asdict(settings))

@@ -98,7 +98,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         stack.callback(logger.close)
         task.open(stack)
         if config.join:
-            bootstrap = join(config, logger, stack)
+            bootstrap = join(config, logger, stack, task)
         else:
             bootstrap = create_run(config, launcher.secret, logger, stack, task)
         # However the run ends: after the recorder has closed, and while the folder is still held.

@@ -13,11 +13,11 @@ from atoll.data.corpus import Corpus
 from atoll.models.dropout import sample_dropout_seed
 from atoll.models.packing import MaskedSample
 from atoll.models.token_loss import even_chunks
-from atoll.net.collectives.link import Link
 from atoll.training.adapter_options import adapters
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
 from atoll.training.job import Job
+from atoll.training.roles import Roles
 
 _EVALUATED_AT_ONCE = 256
 """Samples. Planning the micro-batches of many more would take long."""
@@ -81,9 +81,11 @@ class BatchSource:
         self.reading_s = 0.0
         """The running total of the seconds spent reading training samples."""
 
-    def begin_generation(self, link: Link) -> None:
-        """The islands of `link` share the steps from now on."""
-        self.num_islands = link.size
+    def begin_generation(self, roles: Roles) -> None:
+        self.num_islands = len(roles.sample_ranks)
+
+    def begin_step(self, check: Callable[[], None]) -> None:
+        """Before an evaluation, and in a pool before each step. All islands call it together."""
 
     def items(self, step: int, num_islands: int) -> list[int]:
         """All of the step's items. It is a pure function, which any thread may call."""

@@ -26,6 +26,9 @@ class TrainingTask:
     """An island calls `open`, then `prepare` or `reopen`, then `build` and `running`."""
 
     memory_advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
+    verb = "train"
+    sends_job = True
+    """Whether a joiner is sent the model and the data. Otherwise it prepares the job from its own options."""
 
     def open(self, stack: ExitStack) -> None:
         """Start the task's own threads, processes and ports. The island's ranks have been forked by now."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.net.collectives.link import Link
 from atoll.net.membership.fleet import Fleet
 from atoll.sync.reports import FleetRequest, add_metric_sums
 from atoll.sync.rounds.scheduler import RoundTask, TaskResult
@@ -17,6 +16,7 @@ from atoll.training.artifacts.checkpoint_metadata import LocalProgress
 from atoll.training.elastic.state_sender import StateSender
 from atoll.training.executors.base import ignore
 from atoll.training.parts import training_parts
+from atoll.training.roles import Roles
 from atoll.training.state import TrainState
 from atoll.training.stop import StopSignal
 from atoll.training.telemetry.telemetry import Telemetry
@@ -32,7 +32,7 @@ class IslandWork:
         telemetry: Telemetry,
         stop: StopSignal,
         done: Mapping[int, Counter[int]],
-        link: Link,
+        roles: Roles,
     ) -> None:
         """`done` holds the items of coming steps that the members had trained on before this generation."""
         self._state = state
@@ -44,8 +44,8 @@ class IslandWork:
         self._monitor = telemetry.monitor
         self._stop = stop
         self._done = done
-        self._num_islands = link.size
-        state.learner.source.begin_generation(link)
+        self._num_islands = roles.replica_link.size
+        state.learner.source.begin_generation(roles)
         make_local_trainer = training_parts(state.job.config).local_trainer
         self._local_trainer = make_local_trainer(state.learner) if make_local_trainer else None
         self._step_totals: dict[int, Tensor | None] = {}

@@ -119,6 +119,13 @@ class FsdpState:
         for work in works:
             work.wait()
 
+    def reduce_all(self) -> None:
+        """In place of a step's other calls, where no unit is sharded and its uses are not known in advance."""
+        for unit in self._trained:
+            self._start_reduction(unit, is_last=True)
+        while self._reductions:
+            self._advance_reductions()
+
     def start_refresh(self) -> None:
         """Call it after `weights` have changed."""
         for unit in self._trained:

@@ -56,9 +56,18 @@ def export_final(
             return stack.enter_context(scratch_folder(staging_parent(folder.path / name))) / name
 
         scratch = stack.enter_context(scratch_folder(folder.path))
-        base, missing = base_for(folder, config, trust_remote_code, scratch, open_weights)
+        # A machine of a pool may have only its own layers of the base model. Fetching the rest could take hours.
+        lacks_base = source.has_partial_weights(folder.base) and needs_base(
+            config, source.load_config(folder.base, trust_remote_code)
+        )
+        base, missing = (
+            (None, None) if lacks_base else base_for(folder, config, trust_remote_code, scratch, open_weights)
+        )
+        if lacks_base:
+            left_out = "the adapter is not merged" if config.lora else "the model lacks its vision or audio towers"
+            say(f"This machine has only a part of the base model, so {left_out}. The run's first machine has all.")
         adapter = stage("adapter")
-        model = None if missing and config.lora else stage("model")
+        model = None if (missing or lacks_base) and config.lora else stage("model")
         if model and base and source.is_quantized(base) and not _has_room_to_merge(folder, config, say):
             # An earlier merged model would not match the new adapter.
             model.mkdir()

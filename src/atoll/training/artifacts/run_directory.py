@@ -58,9 +58,13 @@ class RunDirectory:
         return RunDirectory(self.path / "islands" / str(index))
 
     @property
+    def has_checkpoints(self) -> bool:
+        return self.checkpoints.exists() or self.stage_checkpoints.exists()
+
+    @property
     def has_begun(self) -> bool:
         """A run that never took a step has nothing to lose."""
-        return self.checkpoints.exists() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+        return self.has_checkpoints or (self.metrics.exists() and self.metrics.stat().st_size > 0)
 
     def identity(self) -> dict[str, Any]:
         return self._read_record().identity

@@ -107,7 +107,7 @@ class Bootstrap:
         names = read_record(base) or [path.name for path in base.iterdir()]
         found = [*(base / name for name in names if source.SAFE_FILE.fullmatch(name)), *weights]
         files = {f"base/{path.name}": path for path in found}
-        if not job.is_federated:
+        if not (job.is_federated or job.is_online):
             for name, corpus in (("train", job.corpus), ("eval", job.eval_corpus)):
                 if corpus:
                     files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()}

@@ -34,9 +34,11 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
         stack.callback(listener.close)
     token = secret
     if config.listen and address:
-        token, how_to_join = listener_token("train", run_scope(config), address, config.relay)
+        token, how_to_join = listener_token(task.verb, run_scope(config), address, config.relay)
         logger.event("listening", f"Listening on {address}.", address=address)
         logger.display.say(how_to_join)
+        if not task.sends_job:
+            logger.display.say("Add this command's other options there, without --listen.")
     connections = PeerConnections(listener, address, token, logger.event)
     stack.callback(connections.close)
     if config.listen:

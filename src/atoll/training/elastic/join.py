@@ -2,12 +2,13 @@
 
 import dataclasses
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from atoll.config.options import make
+from atoll.config.options import flag, make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
@@ -18,17 +19,20 @@ from atoll.net.membership.contact import Contact, default_name, listen_near
 from atoll.net.messages import JoinQuery, check_island_name
 from atoll.net.transport.token import given_token, keep_for_port, kept_token
 from atoll.scoring.prompts import load_prompts
+from atoll.training.artifacts.quantized_base import with_quantized_base
 from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.artifacts.run_start import RunStart
 from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.elastic.create_run import describe_data
 from atoll.training.elastic.receive_job import fleet_config, job_from_folder, read_join_config, receive_job
+from atoll.training.job import Job
 from atoll.training.task import TrainingTask
 from atoll.training.teacher.for_run import run_teacher
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
 
 
-def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootstrap:
+def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack, task: TrainingTask) -> Bootstrap:
     """The port and the folder are held for as long as `stack` lasts."""
     if own_config.delay_profile:
         raise UserError("The run's first island chooses the code. Give --delay-profile there, and not with --join.")
@@ -46,7 +50,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         # A finished run that the user did not name is no answer to a new one that is not there yet.
         is_stale = not own_config.out and earlier and (earlier.path / "model").exists()
         token = token or kept_token(addresses.split(given[0], "--join")[1])
-        if is_stale or not (token and record and earlier and earlier.checkpoints.exists()):
+        if is_stale or not (token and record and earlier and earlier.has_checkpoints):
             raise
         logger.event("warning", f"{error} Going on from {earlier.path} meanwhile.")
         join_config = record.terms
@@ -63,7 +67,11 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         min_islands = max(2, join_config.needs)
     # Hashed, so that no peer chooses a path.
     out = own_config.out or f"runs/joined-{derive(str(sorted(join_config.identity.items())), name) % 16**6:06x}"
-    config = dataclasses.replace(fleet_config(own_config, join_config), out=out)
+    if task.sends_job and "reward" in join_config.identity:
+        raise UserError(
+            "This run is a pool of `atoll rl`. Give its command here too, with --join in place of --listen."
+        )
+    config = dataclasses.replace(fleet_config(own_config, join_config) if task.sends_job else own_config, out=out)
     folder = RunDirectory(out)
     listener, offered = listen_near(host, record.port if record else 0, own_config.advertise)
     keep_for_port(token, listener.getsockname()[1])
@@ -73,7 +81,9 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
     logger.open(folder, open_trackers(config, folder.path))
     message = f"Other islands will try {' and '.join(offered)}; --advertise changes that."
     logger.event("advertised", message, address=",".join(offered))
-    if contact:
+    if not task.sends_job:
+        job = _own_job(config, join_config, folder, logger, task)
+    elif contact:
         job = receive_job(contact, own_config, config, join_config, folder, logger)
     else:
         job = job_from_folder(own_config, config, join_config, folder)
@@ -97,6 +107,24 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         known_addresses=known_addresses,
         on_loaded=contact.close if contact else lambda: None,
     )
+
+
+def _own_job(
+    config: TrainConfig, join_config: JoinConfig, folder: RunDirectory, logger: RunLogger, task: TrainingTask
+) -> Job:
+    """A user's functions are never sent, so the joiner has been given the whole command."""
+    job = task.prepare(dataclasses.replace(config, template_date=join_config.config.get("template_date")))
+    ours = msgspec.json.decode(msgspec.json.encode(job.identity | JoinConfig.of(job).config))
+    theirs = join_config.identity | join_config.config
+    for option in sorted(job.identity.keys() | join_config.identity.keys() | {"steps", "eval_every", "eval_rows"}):
+        if option not in ("model", "data") and ours.get(option) != theirs.get(option):
+            raise UserError(f"{flag(option)} is {ours.get(option)} here, but {theirs.get(option)} in the run.")
+    for option in ("model", "data"):
+        if job.identity[option] != join_config.identity.get(option):
+            raise UserError(f"{flag(option)} here is not the run's. Give a copy of {join_config.config.get(option)}.")
+    folder.record_start(RunStart.of(job, config.model))
+    folder.write_base(job)
+    return with_quantized_base(folder.with_drawn_weights(job), folder, None, partial(logger.event, "note"))
 
 
 def _find_earlier_folder(own_config: TrainConfig) -> tuple[RunDirectory | None, FleetRecord | None]:

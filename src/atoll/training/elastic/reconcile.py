@@ -18,6 +18,7 @@ from atoll.sync.exchange import Exchange, GenerationStart
 from atoll.sync.fingerprint import majority
 from atoll.sync.presets import SyncSettings
 from atoll.training.elastic.parity_backup import ParityBackup
+from atoll.training.roles import Roles
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import LogLine
 from atoll.training.telemetry.throughput import Totals
@@ -55,10 +56,7 @@ class Reconciled:
     start: GenerationStart
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
-    replica_link: Link
-    """Joins the members that hold the same weights as this one. Outside a pool, all do."""
-    sample_ranks: Sequence[int]
-    """The members that share out the samples. In a pool, they are the holders of the first stage."""
+    roles: Roles
     make_exchange: Callable[..., Exchange] = Exchange
 
 
@@ -111,7 +109,7 @@ def _summarize(all_progress: Sequence[_Progress], link: Link) -> Reconciled:
         is_tight=any(progress.is_tight for progress in all_progress),
     )
     part = store_part([progress.store for progress in all_progress], link.rank)
-    return Reconciled(done, start, part, replica_link=link, sample_ranks=range(link.size))
+    return Reconciled(done, start, part, Roles.of_replicas(link))
 
 
 def store_part(stores: Sequence[int | None], rank: int) -> tuple[int, int] | None:

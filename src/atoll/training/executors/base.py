@@ -1,7 +1,7 @@
 """The interfaces of executors and of the weights that they train."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -123,6 +123,13 @@ class ForwardExecutor(ABC):
     @abstractmethod
     def buffers(self) -> dict[str, Tensor]:
         """The live tensors that are saved with the model, but are no parameters."""
+
+    def whole_params(self, params: ParamStore) -> ParamStore:
+        """These weights for the whole model, to generate with. Read them after `gather_weights`."""
+        return params
+
+    def gather_weights(self, ranks: Sequence[int], check: Callable[[], None]) -> None:  # noqa: B027
+        """All islands call it together. A pool's stages send their weights to these ranks' `whole_params`."""
 
     def frozen_weights_on_gpu(self) -> dict[str, Tensor]:
         """The base weights that lie whole on this process's GPU, by their stock names, for an engine to read."""

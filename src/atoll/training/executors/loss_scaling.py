@@ -5,7 +5,7 @@ anything reads it, so the optimizer, the sync methods and other islands know not
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import tee
@@ -83,6 +83,12 @@ class LossScalingExecutor(Executor):
 
     def buffers(self) -> dict[str, Tensor]:
         return self._inner.buffers()
+
+    def whole_params(self, params: ParamStore) -> ParamStore:
+        return self._inner.whole_params(params)
+
+    def gather_weights(self, ranks: Sequence[int], check: Callable[[], None]) -> None:
+        self._inner.gather_weights(ranks, check)
 
     def frozen_weights_on_gpu(self) -> dict[str, Tensor]:
         return self._inner.frozen_weights_on_gpu()

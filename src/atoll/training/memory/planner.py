@@ -141,7 +141,7 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     if is_zeroth_order and not meta_model:
         raise UserError(f"This model cannot take --optimizer zo: {obstacle}.")
 
-    budget = _beside_generation(job, memory_budget(config, device, _unreserved(job, device, free_bytes)))
+    budget = training_budget(job, device)
     resident_bytes = math.inf
     if config.memory and not is_zeroth_order:
         model = meta_model.model if meta_model else empty
@@ -188,6 +188,12 @@ def memory_budget(config: EvalConfig, device: torch.device, max_free_bytes: floa
         on_device = min(on_device, _UNIFIED_DEVICE_SHARE * on_host)
         on_host -= on_device
     return MemoryBudget(runtime, min(on_host, under_ceiling), on_device)
+
+
+def training_budget(job: Job, device: torch.device) -> MemoryBudget:
+    """The `memory_budget` without what the job's engines need."""
+    free_bytes = _unreserved(job, device, free_bytes_per_process(job.config, device))
+    return _beside_generation(job, memory_budget(job.config, device, free_bytes))
 
 
 def offload_demand(

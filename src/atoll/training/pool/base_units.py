@@ -26,6 +26,10 @@ class BaseUnits:
         self._names = [[stock_name(name) for name in (*unit.frozen, *unit.trained)] for unit in units]
 
     @property
+    def is_complete(self) -> bool:
+        return self._weights.is_complete
+
+    @property
     def on_disk(self) -> frozenset[int]:
         return frozenset(index for index, names in enumerate(self._names) if self._weights.has(names))
 

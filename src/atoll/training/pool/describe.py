@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from atoll.core.units import duration
 from atoll.parallel.pool.placement import Stage
-from atoll.training.executors.pooled.weights import StageTiers
+from atoll.training.executors.pooled.base import StageTiers
 
 
 def describe_stages(stages: Sequence[Stage], names: Sequence[str], offloading: Collection[int]) -> str:

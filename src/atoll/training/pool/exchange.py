@@ -29,7 +29,7 @@ def activation_format(state: PoolState, ring: StageRing, bytes_per_s: float, tok
         return asked
     if len(ring.stages) == 1:
         return "fp32"
-    return choose_format(bytes_per_s, 2 * tokens_per_s * max(state.executor.runner.traits.widths), ring.format)
+    return choose_format(bytes_per_s, 2 * tokens_per_s * max(state.executor.meta_model.traits.widths), ring.format)
 
 
 class PoolExchange(Exchange):
@@ -71,6 +71,7 @@ class PoolExchange(Exchange):
         started = time.perf_counter() - commit_s
         busy_before_s = ring.busy_s
         tokens_before = ring.trained_tokens
+        self._state.learner.source.begin_step(self._pool.check)
         super().gather(step, commit_s, check)
         if not self.in_flight.choice.steps_alone:
             self.receive_reports()

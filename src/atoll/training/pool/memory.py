@@ -13,9 +13,9 @@ from atoll.models.meta_model import MetaModel
 from atoll.parallel.offload.weights import Tier
 from atoll.parallel.pool.placement import ModelCosts
 from atoll.parallel.weight_storage import storage_of
+from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.executor import PooledExecutor
 from atoll.training.executors.pooled.units import ENDS, ModelUnit
-from atoll.training.executors.pooled.weights import StageTiers
 from atoll.training.job import Job
 from atoll.training.memory.sizing import MemoryBudget
 
@@ -124,17 +124,19 @@ class StageMemory:
         for recompute in {"auto": (False, True), "all": (True,), "none": (False,)}[asked]:
             yield StageTiers(recompute=recompute)
             yield StageTiers(optimizer=optimizer_tier, recompute=recompute)
-        if self.is_cpu:
+        if self.executor.stage.can_page:
             if asked == "auto":
                 yield StageTiers("disk", "disk", recompute=False)
             yield StageTiers("disk", "disk", recompute=asked != "none")
 
     def _unit_bytes(self, index: int, tiers: StageTiers) -> int:
+        """On each of the island's ranks, which share out the state."""
         total = self._weight_bytes(index) if tiers.weights == "device" else 0
         if tiers.optimizer == "device":
             total += self._optimizer_bytes(index)
         if self.job.objective.needs_reference or self.job.objective.needs_reference_sums:
             total += 0 if self.is_cpu else FP32_BYTES * self._num_trained(index)
+        total //= self.executor.stage.num_ranks
         if index == ENDS:
             max_tokens = max(self.micro_tokens, self.longest)
             return total + logits_chunk_bytes(self.vocabulary_size, self.is_cpu, _LOGITS_BYTES, max_tokens)

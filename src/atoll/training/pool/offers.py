@@ -28,6 +28,7 @@ class Offer(Struct):
     copies: list[StateCopy]
     base_units: frozenset[int]
     """The units whose starting weights are on its disk."""
+    has_whole_base: bool
     incoming_rates: dict[str, Annotated[float, Meta(gt=0)]]
     """Bytes a second, by the sender's id."""
     uses_loss_scaling: bool

@@ -29,10 +29,10 @@ from atoll.sync.fingerprint import fingerprints_match
 from atoll.training.artifacts.checkpoint_metadata import Log2LossScale, read_metadata
 from atoll.training.elastic.partial_weights import BaseWeights
 from atoll.training.elastic.reconcile import Reconciled, store_part
+from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.ring import RingMessage, StageRing
 from atoll.training.executors.pooled.units import StateTensors, units_of_stage
-from atoll.training.executors.pooled.weights import StageTiers
-from atoll.training.memory.planner import memory_budget
+from atoll.training.memory.planner import training_budget
 from atoll.training.pool import describe
 from atoll.training.pool.base_units import BaseUnits
 from atoll.training.pool.checkpoints import NUM_MIRRORS, PoolCheckpoints
@@ -45,6 +45,7 @@ from atoll.training.pool.offers import Offer, link_rates, place_stages
 from atoll.training.pool.recovery import START, Version, newest_whole, plan_moves, units_at
 from atoll.training.pool.state import PoolState, stage_snapshot
 from atoll.training.pool.waiting import PoolWait
+from atoll.training.roles import Roles
 from atoll.training.stop import StopSignal
 from atoll.training.telemetry.telemetry import Telemetry
 from atoll.training.telemetry.throughput import Totals
@@ -78,8 +79,8 @@ class Regrouping:
         self._units = executor.units
         self._base = BaseUnits(BaseWeights(state.job, fleet.dial_files, state.logger.event), self._units)
         # Both are measured before this island holds a stage, and before any other waits for it.
-        self._budget = memory_budget(state.job.config, backend.device)
-        self._flops_per_s = matmul_flops_per_s(backend.device, backend.dtype)
+        self._budget = training_budget(state.job, backend.device)
+        self._flops_per_s = matmul_flops_per_s(backend.device, backend.dtype) * executor.stage.num_ranks
         self._incoming_rates: dict[str, float] = {}
         self._received: list[Snapshot] = []
         """Units that have arrived for a stage which this island has yet to take up."""
@@ -127,8 +128,7 @@ class Regrouping:
             done={},
             start=GenerationStart(same=False, is_tight=is_tight),
             part=store_part([offer.store for offer in offers], link.rank),
-            replica_link=stage_link,
-            sample_ranks=stages[0].holders,
+            roles=Roles(link, stage_link, stages[0].holders, self._generating_ranks(offers, stages)),
             make_exchange=partial(PoolExchange, state, generation, ring, self._telemetry, names),
         )
 
@@ -187,7 +187,7 @@ class Regrouping:
         state = self._state
         everything = range(len(self._units))
         needed_disk = memory.disk_bytes(everything, StageTiers("disk", "disk")) + state.sizing.checkpoint_bytes
-        can_offload = memory.is_cpu and shutil.disk_usage(state.folder.path).free > needed_disk
+        can_offload = state.executor.stage.can_page and shutil.disk_usage(state.folder.path).free > needed_disk
         held = state.held or self._checkpoints.last_own_stage()
         return Offer(
             layout=derive(str([unit.state for unit in self._units])),
@@ -199,6 +199,7 @@ class Regrouping:
             held=(held.start, held.stop),
             copies=[self._checkpoints.copy_of(snapshot) for snapshot in self._snapshots()],
             base_units=self._base.on_disk,
+            has_whole_base=self._base.is_complete,
             incoming_rates=self._incoming_rates,
             uses_loss_scaling=state.executor.meta_model.backend.dtype == torch.float16,
             store=self._checkpoints.store_id,
@@ -207,6 +208,13 @@ class Regrouping:
     def _snapshots(self, version: Version | None = None) -> list[Snapshot]:
         received = [each for each in self._received if version in (None, self._checkpoints.copy_of(each).version)]
         return [*self._checkpoints.snapshots(version), *received]
+
+    def _generating_ranks(self, offers: Sequence[Offer], stages: Sequence[Stage]) -> Sequence[int]:
+        """Rollouts are generated where they are trained on. A metric's engine needs the base model's files whole."""
+        if self._state.job.is_online:
+            return stages[0].holders
+        able = [rank for rank, offer in enumerate(offers) if offer.has_whole_base]
+        return sorted(able, key=lambda rank: -offers[rank].machine.memory_bytes)[:1]
 
     def _needs_base(self, version: Version) -> bool:
         return version == START or self._state.executor.needs_starting or any(unit.frozen for unit in self._units)
@@ -318,7 +326,14 @@ class Regrouping:
         """Until the first step has been timed, speeds are estimates."""
         executor = self._state.executor
         window_tokens = min(offer.window_tokens for offer in offers)
-        ring = StageRing(executor.runner, generation.link, generation.ring_topic, stages, window_tokens)
+        ring = StageRing(
+            executor.stage.runner,
+            executor.meta_model.traits.widths,
+            generation.link,
+            generation.ring_topic,
+            stages,
+            window_tokens,
+        )
         for rank, (offer, units) in enumerate(zip(offers, wanted, strict=True)):
             ring.speeds[rank] = offer.machine.speed / max(memory.token_flops(units), 1.0)
         ring.seconds_per_token = [[memory.width / rate for rate in row] for row in rates]

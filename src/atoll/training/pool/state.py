@@ -10,9 +10,9 @@ from atoll.core.device import release_memory, reuse_buffers
 from atoll.sync.in_flight import InFlightMessages
 from atoll.sync.presets import EXACT
 from atoll.training.artifacts.checkpoint_metadata import read_metadata
+from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.executor import PooledParams
 from atoll.training.executors.pooled.units import StateTensors
-from atoll.training.executors.pooled.weights import StageTiers
 from atoll.training.pool.recovery import START, Version
 from atoll.training.state import TrainState
 from atoll.training.telemetry.throughput import Totals
@@ -47,7 +47,7 @@ class PoolState(TrainState):
     @property
     def held(self) -> range:
         """The units of this island's stage."""
-        return self.executor.weights.held
+        return self.executor.stage.held
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Of this island's stage, without sync state. A follower comes only after the end, and gets the whole run."""
@@ -55,6 +55,7 @@ class PoolState(TrainState):
             whole = FolderStore(self.folder.checkpoints, 1, self.logger.display.say).latest()
             assert whole
             return whole
+        self.learner.replica.refresh(True)
         tensors: StateTensors = self.learner.state() | {"sync": {}}
         snapshot = stage_snapshot(self.version, self.totals, self.learner.executor.log2_loss_scale, tensors)
         snapshot.metadata["finished_at"] = self.finished_at
@@ -63,7 +64,7 @@ class PoolState(TrainState):
     def hold(self, held: range, tiers: StageTiers, version: Version, tensors: StateTensors | None) -> None:
         """Take up another stage, or another version of this one. `tensors` may be views of the present stage."""
         self.fence()
-        if (held, tiers, version) != (self.held, self.executor.weights.tiers, self.version):
+        if (held, tiers, version) != (self.held, self.executor.stage.tiers, self.version):
             self._load(held, tiers, tensors)
         self.version = version
         # What the holders of a stage have in flight ends with their generation.

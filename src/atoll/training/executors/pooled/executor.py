@@ -1,7 +1,7 @@
 """The executor of one island of a pool. Which stage it holds changes from one generation to the next."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,54 +11,46 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.core.device import release_memory
 from atoll.core.errors import UserError
+from atoll.models.loss_model import buffers_of
 from atoll.models.meta_model import MetaModel
 from atoll.models.routing import Routing
 from atoll.models.token_loss import TokenLoss, extras_on
-from atoll.sync.base import Replica
 from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.batch import Batch, concatenate
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, UpdateStats
+from atoll.training.executors.pooled.base import HeldStage, PassKind, StageTiers
+from atoll.training.executors.pooled.local_stage import LocalStage
 from atoll.training.executors.pooled.ring import PoolMicroBatch, StageRing
-from atoll.training.executors.pooled.stage import PassKind, StageRunner
+from atoll.training.executors.pooled.sharded_stage import ShardedStage
 from atoll.training.executors.pooled.units import StateTensors, model_units
-from atoll.training.executors.pooled.weights import StageTiers, StageWeights
+from atoll.training.executors.pooled.whole import WholeParams
+from atoll.training.executors.sharded.build import plan_shards
+from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.base import Optimizer
 from atoll.training.optim.flat import norm
-from atoll.training.optim.matrices import make_unsharded_optimizer, update_bytes
+from atoll.training.optim.matrices import update_bytes
 
 
 class PooledParams(ParamStore):
-    """Its `replica` has the trained weights of this island's stage alone, and is replaced when the stage changes."""
+    """The trained weights of whichever stage this island holds."""
 
     def __init__(self, executor: "PooledExecutor") -> None:
         self.executor = executor
+        self.num_steps = 0
         self.pool_norm = math.nan
         """The norm of the scaled gradient over all stages. Set it before each `step`."""
+        self.follow_stage()
 
-    def attach(self, job: Job, meta_model: MetaModel, weights: StageWeights) -> None:
-        backend = meta_model.backend
-        self._optimizer, self.state_layouts = make_unsharded_optimizer(
-            job.optimizer,
-            meta_model.model,
-            weights.layout,
-            weights.trained,
-            weights.gradients,
-            backend,
-            make_state=lambda count, dtype: weights.zeros(count, weights.tiers.optimizer, dtype),
-        )
-        self.replica = Replica(weights.layout, weights.trained, weights.gradients, self._optimizer.state)
+    def follow_stage(self) -> None:
+        self.replica = self.executor.stage.params.replica
+        self.state_layouts = self.executor.stage.params.state_layouts
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
-        if not mapped.is_mapped(self.replica.weights):
-            self._optimizer.step(lr, scale, self.pool_norm / scale)
-        elif math.isfinite(self.pool_norm):
-            update = self._optimizer.plan(lr, scale, self.pool_norm)
-            layout = self.replica.layout
-            for name, span in layout.spans.items():
-                self._optimizer.apply(update, span, decays=len(layout.shapes[name]) > 1)
-            self._optimizer.count_update()
+        self.num_steps += 1
+        if math.isfinite(self.pool_norm):
+            self.executor.stage.update(lr, scale, self.pool_norm)
         return UpdateStats(self.pool_norm)
 
 
@@ -76,7 +68,7 @@ class PooledExecutor(Executor):
     whole step.
     """
 
-    def __init__(self, job: Job, meta_model: MetaModel, scratch: Path) -> None:
+    def __init__(self, job: Job, meta_model: MetaModel, scratch: Path, world: World | None) -> None:
         """Raises `NotImplementedError` if the model cannot be cut into stages."""
         self._job = job
         self.meta_model = meta_model
@@ -85,11 +77,13 @@ class PooledExecutor(Executor):
         self.update_bytes = update_bytes(job.optimizer, meta_model.model, meta_model.backend.device.type == "cpu")
         self._scratch = scratch
         self.units = model_units(meta_model.model, job.optimizer)
-        self.weights = StageWeights(meta_model, self.units, scratch)
-        self.runner = StageRunner(meta_model, self.weights)
+        self.stage: HeldStage = LocalStage(job.optimizer, meta_model, self.units, scratch)
+        if world:
+            self.stage = ShardedStage(job, world, plan_shards(job, world), self.units, self.stage.params, scratch)
+        self._buffers = buffers_of(meta_model.model)
         self._routing = Routing.of(meta_model.model, uses_balance_loss(job.config), meta_model.backend.device)
         self.params = PooledParams(self)
-        self.params.attach(job, meta_model, self.weights)
+        self._whole = WholeParams(self.units, self._buffers, scratch)
         self.ring: StageRing | None = None
         """Of the current generation."""
         self._has_given_params = False
@@ -98,19 +92,17 @@ class PooledExecutor(Executor):
         """Whether the objective computes with the starting weights."""
 
     def drop_stage(self) -> None:
-        """Free the trained state. Frozen weights stay, in case the next stage has the same units."""
-        self.weights.drop_trained()
-        self.params.attach(self._job, self.meta_model, self.weights)
+        self.stage.drop()
+        self.params.follow_stage()
 
     def hold(self, held: range, tiers: StageTiers, state: StateTensors | None) -> None:
         """After `drop_stage`: hold these units, with their `state`, or without one as they are at step 0."""
         release_memory()
         meta_model = self.meta_model
         with meta_model.origin.values(meta_model.model, meta_model.adapters, self._scratch) as base:
-            self.weights.hold(held, tiers, base)
-            if self.needs_starting:
-                self.weights.keep_starting(base)
-            self.params.attach(self._job, meta_model, self.weights)
+            self.stage.hold(held, tiers, base, self.needs_starting)
+            self.params.follow_stage()
+            _load(self._buffers, base)
             _load(self.params.named_weights() | self.buffers(), base if state is None else state["weights"])
         if state is not None:
             _load(self.params.named_optimizer_state(), state["optimizer"])
@@ -126,7 +118,7 @@ class PooledExecutor(Executor):
         self._uses_starting = params is not self.params
 
     def runs_whole_rows(self, samples_per_row: int) -> bool:
-        traits = self.runner.traits
+        traits = self.meta_model.traits
         return samples_per_row == 1 or (traits.packed and not traits.random)
 
     def keep_starting_weights(self, scratch: Path) -> None:
@@ -153,17 +145,18 @@ class PooledExecutor(Executor):
         ring = self.ring
         # A pipeline idles less the more micro-batches it is given at once.
         batch = concatenate(batches)
-        gradients = self.weights.gradients
-        mapped.copy(gradients, gradients.new_zeros(()))
+        self.stage.zero_gradient()
         self._start_routing(batch, request)
         tokens_before = ring.trained_tokens
         stats = self._run("train", batch, request.objective, request.factor, request.check)
         ring.finish(request.check)
+        self.stage.finish_gradient()
         stats.num_tokens = ring.trained_tokens - tokens_before
         if self._routing:
             self._routing.start(totals=self._routing.settle() if self._routing.factor else self._routing_totals())
             stats.routing = self._routing
         if request.loss_scale:
+            gradients = self.params.replica.gradients
             for (chunk,) in mapped.chunks(gradients):
                 chunk.div_(request.loss_scale)
             norms = ring.link.all_gather(torch.tensor([norm(gradients)])).wait()
@@ -171,8 +164,18 @@ class PooledExecutor(Executor):
         return stats
 
     def buffers(self) -> dict[str, Tensor]:
-        names = [name for index in self.weights.held for name in self.units[index].buffers]
-        return {name: self.weights.buffers[name] for name in names}
+        names = [name for index in self.stage.held for name in self.units[index].buffers]
+        return {name: self._buffers[name] for name in names}
+
+    def whole_params(self, params: ParamStore) -> ParamStore:
+        return self._whole
+
+    def gather_weights(self, ranks: Sequence[int], check: Callable[[], None]) -> None:
+        assert self.ring
+        if self.ring.gathered_at != self.params.num_steps:
+            self.params.replica.refresh(False)
+            self._whole.gather(self.ring.link, self.ring.stages, self.params.replica.weights, ranks, check)
+            self.ring.gathered_at = self.params.num_steps
 
     def compile(self) -> None:
         self.meta_model.backend.try_compiling()
@@ -198,13 +201,13 @@ class PooledExecutor(Executor):
         stats = PassStats(num_tokens=sum(batch.lengths))
         if not batch:
             return stats
-        traits = self.runner.traits
+        traits = self.meta_model.traits
         dropout_key = batch.dropout_key if traits.random and kind in ("train", "count") else None
         # Dropout is keyed by sample, so that it does not depend on which island or micro-batch takes the sample.
         packs = traits.packed and not (traits.random and kind in ("train", "count"))
         micro_batches = []
         for indices in batch.micro_batches(self.micro_tokens if packs else None):
-            extras = extras_on(self.runner.device, batch.extras_of(indices))
+            extras = extras_on(self.meta_model.backend.device, batch.extras_of(indices))
             token_loss = TokenLoss(objective, extras, stats.tokens, batch.counts_of(indices))
             key = dropout_key(indices[0]) if dropout_key else None
             micro_batches.append(PoolMicroBatch(batch.samples(indices), token_loss, key, batch.lora_dropout_seed))

@@ -23,7 +23,7 @@ from atoll.net.collectives.link import Link
 from atoll.net.collectives.topics import Received, Topic
 from atoll.parallel.pool.placement import Stage
 from atoll.parallel.pool.routes import routes
-from atoll.training.executors.pooled.stage import PassKind, StagePass, StageRunner
+from atoll.training.executors.pooled.base import PassKind, PassRunner, StagePass
 from atoll.training.executors.sharded.commands import EncodedSamples, decode_samples, encode_samples
 
 Check = Callable[[], None]
@@ -104,10 +104,20 @@ class StageRing:
     """This island's part in the pipeline, for one generation. Any call may raise `PeerLost`."""
 
     def __init__(
-        self, runner: StageRunner, link: Link, topic: Topic[RingMessage], stages: Sequence[Stage], max_tokens: int
+        self,
+        runner: PassRunner,
+        widths: Sequence[int],
+        link: Link,
+        topic: Topic[RingMessage],
+        stages: Sequence[Stage],
+        max_tokens: int,
     ) -> None:
-        """The holders of `stages` are ranks. A holder of the first stage has at most `max_tokens` under way."""
+        """`widths` are those of the blocks' outputs, and the holders of `stages` are ranks.
+
+        A holder of the first stage has at most `max_tokens` under way.
+        """
         self._runner = runner
+        self._widths = widths
         self.link = link
         self._topic = topic
         self.stages = stages
@@ -121,6 +131,8 @@ class StageRing:
         self.busy_s = 0.0
         self.trained_tokens = 0
         """Both are running totals of this island's work."""
+        self.gathered_at: int | None = None
+        """The `PooledParams.num_steps` at which the whole weights were last gathered in this generation."""
         self._num_sent = 0
 
     @property
@@ -172,7 +184,7 @@ class StageRing:
     def _accept(self, window: _Window, received: Received[RingMessage]) -> None:
         match received.message:
             case Output(number) if number in window.in_flight:
-                self._take(window.in_flight[number].stage_pass, received.body, self._runner.traits.widths[-1])
+                self._take(window.in_flight[number].stage_pass, received.body, self._widths[-1])
                 window.outputs.append(number)
             case Backward(_, number) if number in window.in_flight:
                 self._take(window.in_flight[number].stage_pass, received.body, window.in_flight[number].sent_width)
@@ -219,7 +231,8 @@ class StageRing:
         with self._computing():
             samples = decode_samples(message.samples)
             stage_pass = runner.begin(message.kind, samples, message.dropout_key, message.lora_dropout_seed)
-            self._take(stage_pass, body, runner.input_width(stage_pass))
+            first = self.stages[position].blocks.start
+            self._take(stage_pass, body, self._widths[first - 1] if first else stage_pass.activations.value.shape[-1])
             runner.forward(stage_pass, check)
         if position + 1 < len(message.route):
             self._send(message.route[position + 1], message, stage_pass)

@@ -1,7 +1,6 @@
 """Gives memory to the parameters of the units that an island holds. All others stay placeholders."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,21 +10,11 @@ from atoll.core import mapped
 from atoll.core.flat_index import FlatIndex
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.loading.weights import fill_placeholders
-from atoll.models.loss_model import buffers_of
 from atoll.models.meta_model import MetaModel
 from atoll.parallel.offload.weights import Tier, zeros
 from atoll.parallel.weight_storage import alias_parameter, storage_of, stored_as
+from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.units import ModelUnit
-
-
-@dataclass(frozen=True)
-class StageTiers:
-    """Where an island keeps its stage."""
-
-    weights: Tier = "device"
-    """With the gradient. From the disk, a unit is paged in while it runs, which only a CPU can do."""
-    optimizer: Tier = "device"
-    recompute: bool = False
 
 
 class StageWeights:
@@ -37,7 +26,6 @@ class StageWeights:
         self._backend = meta_model.backend
         fill_placeholders(meta_model.model, self._backend.device)
         self._parameters = dict(meta_model.model.named_parameters())
-        self.buffers = buffers_of(meta_model.model)
         self.held = range(0)
         self.tiers = StageTiers()
         self._frozen: dict[int, list[Tensor]] = {}
@@ -47,9 +35,6 @@ class StageWeights:
 
     def zeros(self, count: int, tier: Tier, dtype: torch.dtype = torch.float32) -> Tensor:
         return zeros(count, tier, self._backend.device, self._scratch, dtype)
-
-    def lacks_frozen(self, index: int) -> bool:
-        return index not in self._frozen
 
     def drop_trained(self) -> None:
         for name in self.layout.shapes:

@@ -1,12 +1,13 @@
 """Builds the sharded executor of a job: inspect the ranks, plan the layout, and send each rank its weights."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from msgspec import structs
+from torch import Tensor, nn
 
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
@@ -42,8 +43,19 @@ from atoll.training.sync_options import may_exchange
 _OVERLAP_NAMES = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
 
 
-def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
-    """Call it on rank 0. Full tensors are kept in temporary files in `scratch`."""
+@dataclass(frozen=True)
+class ShardPlan:
+    command: commands.BuildShard
+    """Without recomputation, and with the optimizer state in memory."""
+    model: Any
+    """Whole, on the meta device, and with its adapters."""
+    adapter_weights: dict[str, Tensor]
+    resources: Sequence[commands.RankResources]
+    note: str
+
+
+def plan_shards(job: Job, world: World) -> ShardPlan:
+    """Call it on rank 0."""
     config = job.config
     origin = weight_source_of(job.inputs, config)
     lora = origin.lora
@@ -54,18 +66,38 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
         if obstacle:
             raise UserError(f"This run cannot take --layout {config.layout}: {obstacle}. --islands works with any.")
     resources = _inspect_ranks(world, config, degrees)
-    speeds = [each.speed for each in resources]
-
     model_config = origin.as_loaded()
     model = origin.skeleton(model_config)
     dummy = make_dummy_model(model_config, origin.trusted)
     frozen_names = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-    plan = make_parallel_plan(config, model, dummy, speeds)
+    plan = make_parallel_plan(config, model, dummy, [each.speed for each in resources])
+    if config.pool:  # Its stages get whole hidden states, one micro-batch at a time.
+        plan = replace(plan, sequence_parallel=False, overlap="none")
     adapter_weights = origin.init_adapters(dummy, dtype)
     del dummy
-    expanded_note = _expand_split_blocks(model, plan)
-    if lora:
-        model = lora(model)
+    note = _expand_split_blocks(model, plan)
+    command = commands.BuildShard(
+        config_json=(origin.folder / "config.json").read_text("utf-8"),
+        ties_embeddings=model_config.tie_word_embeddings,
+        frozen_names=frozen_names,
+        block_types={name: block_type.name for name, block_type in origin.block_types.items()},
+        lora=lora,
+        plan=plan,
+        dtype=str(dtype).removeprefix("torch."),
+        optimizer_state_on_disk=False,
+    )
+    return ShardPlan(command, lora(model) if lora else model, adapter_weights, resources, note)
+
+
+def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
+    """Call it on rank 0. Full tensors are kept in temporary files in `scratch`."""
+    config = job.config
+    dtype = pick_dtype(config.dtype, world.device)
+    shard_plan = plan_shards(job, world)
+    model = shard_plan.model
+    resources = shard_plan.resources
+    plan = shard_plan.command.plan
+    degrees = plan.degrees
     free_bytes = min(each.free_bytes for each in resources)
     sizing = fit_shards(job, model, world.device, free_bytes, [each.budget for each in resources])
     # Fused and ordered as on one process, so that islands of any layouts can exchange.
@@ -77,34 +109,26 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     overlap = final_overlap(config, plan, has_fused_sublayers(model), num_samples, is_cpu=world.device.type == "cpu")
     plan = replace(plan, recompute=sizing.recompute, overlap=overlap)
 
-    command = commands.BuildShard(
-        config_json=(origin.folder / "config.json").read_text("utf-8"),
-        ties_embeddings=model_config.tie_word_embeddings,
-        frozen_names=frozen_names,
-        block_types={name: block_type.name for name, block_type in origin.block_types.items()},
-        lora=lora,
-        plan=plan,
-        dtype=str(dtype).removeprefix("torch."),
-        optimizer_state_on_disk=bool(sizing.scratch_bytes),
-    )
-    worker, contents = _build_shards(world, config, command)
+    command = structs.replace(shard_plan.command, plan=plan, optimizer_state_on_disk=bool(sizing.scratch_bytes))
+    worker, contents = build_shards(world, config, command)
     has_gradients = may_exchange(config) and config.optimizer != "zo"
     shards = ShardAccess(world, worker, contents, model, layout, scratch, has_gradients)
-    with origin.values(model, adapter_weights, scratch) as weights:
+    with weight_source_of(job.inputs, config).values(model, shard_plan.adapter_weights, scratch) as weights:
         for name, buffer in worker.buffers.items():
             buffer.copy_(weights[name])
         shards.scatter(commands.INITIAL, weights)
     del weights
     release_memory()
 
-    placer = _context_placer(world, worker, degrees, model, dtype, sizing, min(speeds)) if degrees.cp > 1 else None
+    slowest = min(each.speed for each in resources)
+    placer = _context_placer(world, worker, degrees, model, dtype, sizing, slowest) if degrees.cp > 1 else None
     sharder = MicroBatchSharder(config, plan, sizing.micro_tokens, placer)
     executor = ShardedExecutor(world, degrees, shards, sharder, ExpertReplicator(config, plan, model, dtype))
     num_tensors = 0 if command.optimizer_state_on_disk else job.num_state_tensors(model)
     state_bytes = max(each.state_bytes + fp32_tensor_bytes(each.num_trained, num_tensors) for each in contents)
     sizing = replace(sizing, state_bytes=state_bytes)
     summary = describe_step(config, model, sizing, dtype, world.device, plan.traits)
-    return LoadedExecutor(executor, sizing, f"{summary} {_describe(plan, sizing)}{expanded_note}")
+    return LoadedExecutor(executor, sizing, f"{summary} {_describe(plan, sizing)}{shard_plan.note}")
 
 
 def _expand_split_blocks(model: Any, plan: ParallelPlan) -> str:
@@ -130,7 +154,7 @@ def _inspect_ranks(world: World, config: TrainConfig, degrees: Degrees) -> Seque
         return [own, *(world.receive_message(rank, commands.RankResources) for rank in world.others)]
 
 
-def _build_shards(
+def build_shards(
     world: World, config: TrainConfig, command: commands.BuildShard
 ) -> tuple[RankWorker, list[commands.ShardContents]]:
     with world.running_command():

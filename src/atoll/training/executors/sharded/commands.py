@@ -1,7 +1,7 @@
 """The commands that rank 0 of a sharded island sends to the other ranks, and their replies."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from atoll.parallel.pipeline.micro_batch import MicroBatch
 from atoll.parallel.plan import ParallelPlan
 from atoll.parallel.shard_index import ShardSlice
 from atoll.training.executors.perturbation import Perturbation
+from atoll.training.executors.pooled.base import PassKind
 from atoll.training.memory.sizing import MemoryBudget
 
 INITIAL = "initial"
@@ -167,6 +168,41 @@ class ComputeResult(Struct):
     """A stop signal has ended the command early, so the rest means nothing."""
 
 
+class BeginPass(Struct, tag=True):
+    """A micro-batch has reached this stage of a pool."""
+
+    number: int
+    kind: PassKind
+    samples: EncodedSamples
+    dropout_key: int | None
+    lora_dropout_seed: int | None
+    in_flight: list[int]
+    """The numbers of the earlier passes that are still needed."""
+
+
+class PassLoss(Struct):
+    objective: PartSpec
+    extras: dict[str, EncodedArray]
+    token_counts: list[int]
+    factor: float | None
+
+
+PassPart = Literal["forward", "head", "backward"]
+
+
+class ContinuePass(Struct, tag=True):
+    """The pass's hidden state, or its gradient, follows."""
+
+    number: int
+    part: PassPart
+    shape: tuple[int, ...]
+    loss: PassLoss | None
+    """For the head."""
+
+
+PassCommand = BeginPass | ContinuePass
+
+
 class AddParams(Struct, tag=True):
     """Keep another copy of the present weights, with state for this optimizer."""
 
@@ -197,6 +233,10 @@ class ClearGradients(Struct, tag=True):
     pass
 
 
+class ReduceGradients(Struct, tag=True):
+    """Ends the passes of a step, on a stage of a pool."""
+
+
 class ApplyUpdate(Struct, tag=True):
     lr: float
     scale: float
@@ -224,7 +264,14 @@ class Shutdown(Struct, tag=True):
 
 
 StateCommand = (
-    AddParams | SelectParams | KeepStartingWeights | UseStartingWeights | ClearGradients | ApplyUpdate | Perturb
+    AddParams
+    | SelectParams
+    | KeepStartingWeights
+    | UseStartingWeights
+    | ClearGradients
+    | ReduceGradients
+    | ApplyUpdate
+    | Perturb
 )
 """These change a rank's weights or gradients, and get no reply."""
-Command = Inspect | BuildShard | Compute | StateCommand | ReceiveState | SendState | Shutdown
+Command = Inspect | BuildShard | Compute | PassCommand | StateCommand | ReceiveState | SendState | Shutdown

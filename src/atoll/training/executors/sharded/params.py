@@ -56,7 +56,8 @@ class ShardAccess:
 
     def add_params(self, optimizer: Optimizer) -> dict[str, FlatIndex]:
         """Give the ranks another set of weights. Returns the layout of each kind of its optimizer state."""
-        shapes = dict(whole_matrix_shapes(optimizer, self._model))
+        all_shapes = whole_matrix_shapes(optimizer, self._model)
+        shapes = {name: shape for name, shape in all_shapes.items() if name in self.layout.shapes}
         slices = [[each for each in contents.slices if each.name in shapes] for contents in self._contents]
         self.on_all_ranks(commands.AddParams(PartSpec.of(optimizer), shapes, slices))
         return state_layouts(optimizer, self.layout, shapes)
@@ -128,12 +129,18 @@ class ShardedParams(ParamStore):
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
         shards = self._shards
-        self.activate()
         if self.is_exchanged:
             shards.grad_norm = norm(shards.gradients)
-            shards.scatter("gradients", shards.layout.views(shards.gradients))
-        self._change(commands.ApplyUpdate(lr, scale, shards.grad_norm))
+        self.update(lr, scale, shards.grad_norm)
         return UpdateStats(scale * shards.grad_norm)
+
+    def update(self, lr: float, scale: float, grad_norm: float) -> None:
+        """`grad_norm` is what clipping takes for the norm of the gradient, before `scale`."""
+        shards = self._shards
+        self.activate()
+        if self.is_exchanged:
+            shards.scatter("gradients", shards.layout.views(shards.gradients))
+        self._change(commands.ApplyUpdate(lr, scale, grad_norm))
 
     def perturb(self, perturbations: Sequence[Perturbation]) -> None:
         self.activate()

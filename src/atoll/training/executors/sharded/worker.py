@@ -38,6 +38,7 @@ from atoll.training.executors.perturbation import Direction, Perturbation
 from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.early_stop import run_unless_dropped
 from atoll.training.executors.sharded.matrix_optimizer import ShardedMatrixOptimizer
+from atoll.training.executors.sharded.stage_passes import StagePasses
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget
@@ -54,27 +55,39 @@ def run_worker(world: World, config: TrainConfig) -> commands.Shutdown:
 
 
 def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
+    worker = None
     while True:
         match world.receive_message(0, commands.Command):
             case commands.Inspect() as command:
                 world.send_message(0, inspect_rank(world, config, command))
             case commands.BuildShard() as command:
+                worker = None  # In a pool, an earlier stage's shard must go first.
+                release_memory()
                 worker = RankWorker(world, config, command)
                 world.send_message(0, worker.contents)
-            case commands.Compute() as command:
-                world.send_message(0, worker.compute(command))
-            case commands.ReceiveState(kind):
-                for shard_slice, values in worker.state_slices(kind):
-                    values.copy_(world.receive(0, len(values), shard_slice.dtype))
-                worker.finish_receiving(kind)
-            case commands.SendState(kind):
-                for shard_slice, values in worker.state_slices(kind):
-                    if shard_slice.is_primary:
-                        world.send(0, values.to(shard_slice.dtype))
             case commands.Shutdown() as shutdown:
                 return shutdown
             case command:
-                worker.change_state(command)
+                assert worker
+                _run_on_shard(world, worker, command)
+
+
+def _run_on_shard(world: World, worker: "RankWorker", command: Any) -> None:
+    match command:
+        case commands.Compute():
+            world.send_message(0, worker.compute(command))
+        case commands.BeginPass() | commands.ContinuePass():
+            worker.stage_passes.run(command)
+        case commands.ReceiveState(kind):
+            for shard_slice, values in worker.state_slices(kind):
+                values.copy_(world.receive(0, len(values), shard_slice.dtype))
+            worker.finish_receiving(kind)
+        case commands.SendState(kind):
+            for shard_slice, values in worker.state_slices(kind):
+                if shard_slice.is_primary:
+                    world.send(0, values.to(shard_slice.dtype))
+        case _:
+            worker.change_state(command)
 
 
 def inspect_rank(world: World, config: TrainConfig, command: commands.Inspect) -> commands.RankResources:
@@ -131,6 +144,21 @@ class RankWorker:
     @property
     def num_updates(self) -> Tensor:
         return self._optimizers[self.active_param_set].state["num_updates"]
+
+    @cached_property
+    def stage_passes(self) -> StagePasses:
+        return StagePasses(self._world, self._shard, self._objective_of, self._with_starting_weights)
+
+    @contextmanager
+    def _with_starting_weights(self) -> Iterator[None]:
+        """Unlike `UseStartingWeights` it keeps the gradient, since a pool's stage may be in the middle of a step."""
+        fsdp = self._shard.fsdp
+        with self._changing_weights():
+            trained = mapped.MmapAllocator(cache_dir("scratch")).put(fsdp.weights)
+            mapped.copy(fsdp.weights, self._starting_weights)
+        yield
+        with self._changing_weights():
+            mapped.copy(fsdp.weights, trained)
 
     def _objective_of(self, spec: PartSpec) -> Objective:
         """An objective is made once, since it may load something large, such as a teacher's output layer."""
@@ -192,6 +220,8 @@ class RankWorker:
                     mapped.copy(fsdp.weights, self._starting_weights if is_on else fsdp.gradients)
             case commands.ClearGradients():
                 fsdp.gradients.zero_()
+            case commands.ReduceGradients():
+                fsdp.reduce_all()
             case commands.ApplyUpdate(lr, scale, norm):
                 with self._changing_weights():
                     self._optimizers[self.active_param_set].step(lr, scale, norm)
