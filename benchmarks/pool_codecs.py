@@ -29,6 +29,7 @@ Cut = Callable[[Tensor], Tensor]
 
 INT4_BITS = 4.5
 PLAIN_BLOCK = 32
+CONTESTANTS = (*FORMATS, "int4-one-token", "plain-4-bit", "principal-directions", "learned-bottleneck")
 
 
 def through_codec(format: ActivationFormat, values: Tensor) -> tuple[Tensor, int]:
@@ -169,6 +170,7 @@ def main() -> None:
     parser.add_argument("--gradient-batches", type=int, default=2, help="micro-batches for the gradient")
     parser.add_argument("--fit-batches", type=int, default=24, help="other micro-batches, to fit the bottleneck")
     parser.add_argument("--fit-lr", type=float, default=1e-4)
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS, metavar="CODEC")
     args = parser.parse_args()
     torch.set_num_threads(1)
     source.quiet_libraries()
@@ -185,17 +187,19 @@ def main() -> None:
     middle = activations(model, held_out[:1])[0].flatten(0, 1)
 
     wires = {format: Wire(partial(through_codec, format)) for format in FORMATS}
-    wires["int4, token by token"] = Wire(token_by_token)
-    wires["plain 4-bit blocks"] = Wire(plain_rounding)
+    wires["int4-one-token"] = Wire(token_by_token)
+    wires["plain-4-bit"] = Wire(plain_rounding)
     contestants: dict[str, Sequence[Cut]] = {name: [wire, wire] for name, wire in wires.items()}
-    for name, lr in (("principal directions", 0.0), ("learned bottleneck", args.fit_lr)):
-        wires[name] = Wire(partial(through_codec, "int8"))
-        contestants[name] = fit_bottlenecks(model, for_fitting, wires[name], lr)
+    for name, lr in (("principal-directions", 0.0), ("learned-bottleneck", args.fit_lr)):
+        if name in args.only:
+            wires[name] = Wire(partial(through_codec, "int8"))
+            contestants[name] = fit_bottlenecks(model, for_fitting, wires[name], lr)
 
     exact_loss = mean_loss(model, held_out)
     exact_gradient = gradient(model, held_out[: args.gradient_batches])
     rows = []
-    for name, cuts in contestants.items():
+    for name in args.only:
+        cuts = contestants[name]
         wires[name].num_bytes = 0
         with cut_at(model, cuts):
             loss = mean_loss(model, held_out)

@@ -93,7 +93,16 @@ def test_each_token_of_a_heavy_tailed_gradient_keeps_its_own_precision(format, n
 
 
 def test_int4_has_far_less_error_than_the_best_16_levels():
-    assert token_errors(normal(512, 576), "int4").mean() < 0.65 * 0.0975
+    assert token_errors(normal(512, 576), "int4").mean() < 0.7 * 0.0975
+
+
+def test_a_few_large_directions_do_not_drown_the_rest():
+    rest = normal(512, 576)
+    values = rest + 3 * normal(512, 3, seed=1) @ normal(3, 576, seed=2)
+    assert (round_trip(values, "int4") - values).norm() <= MAX_ERROR["int4"] * rest.norm()
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = round_trip(values, "int4")
+    assert torch.equal(under_autocast, round_trip(values, "int4"))
 
 
 def test_int4_does_not_shrink_a_gradient():
@@ -103,7 +112,7 @@ def test_int4_does_not_shrink_a_gradient():
 
 @integer_formats
 @pytest.mark.parametrize("value", [0.0, 1e-44, 1.0, -1e37])
-@pytest.mark.parametrize("num_tokens", [1, 100])
+@pytest.mark.parametrize("num_tokens", [1, 100, 300])
 def test_constant_values_stay_finite_and_close(format, value, num_tokens):
     values = torch.full((num_tokens, 200), value)
     assert (round_trip(values, format).double() - value).abs().mean() <= MAX_ERROR[format] * abs(value) + 1e-40

@@ -1,8 +1,9 @@
 """Quantizes the rows of a matrix to about 4 or 8 bits, after making their values nearly Gaussian.
 
 1. Each row is divided by its root mean square, so that rows of any size count alike.
-2. A few channels are far larger than the rest. With many rows, each channel is standardized. With few rows those
-   statistics would take too many bytes, and each row's largest values are sent apart instead.
+2. A few channels and directions are far larger than the rest. With many rows, the first principal components are sent
+   apart and each channel is standardized. With few rows that would take too many bytes, and each row's largest values
+   are sent apart instead.
 3. A fixed random rotation spreads what is left evenly over the row.
 4. Values are rounded to equal steps, with one scale for the row. For 4 bits they are then Huffman-coded.
 """
@@ -20,6 +21,10 @@ from atoll.core.errors import ProtocolError
 
 _MIN_ROWS_TO_STANDARDIZE = 64
 _VALUES_PER_PEAK = 128
+_MAX_COMPONENTS = 4
+_LENGTH_PER_COMPONENT = 128
+"""A principal component pays for its bytes only if both sides of the matrix are at least this long."""
+_POWER_ITERATIONS = 3
 _SPREAD_POWER = 0.5
 """A channel is divided by this power of its standard deviation. The square root gives the least total error."""
 _TINY = torch.finfo(torch.float32).tiny
@@ -34,6 +39,7 @@ _TABLE_BYTES = 28
 """About what the Huffman code's table and length take."""
 
 
+@torch.autocast("cpu", enabled=False)
 def quantize(rows: Tensor, width: int) -> list[Tensor]:
     """The parts of a payload, for fp32 rows that are finite and not all zero."""
     if not len(rows):
@@ -48,6 +54,7 @@ def quantize(rows: Tensor, width: int) -> list[Tensor]:
     return [norms, scales, codes, *channel_parts]
 
 
+@torch.autocast("cpu", enabled=False)
 def dequantize(reader: PayloadReader, num_rows: int, hidden: int, width: int) -> Tensor:
     if not num_rows:
         return torch.empty(0, hidden, dtype=torch.float32, device="cpu")
@@ -74,8 +81,9 @@ def quantized_bytes(num_rows: int, hidden: int, width: int) -> int:
 
 def _side_bytes(num_rows: int, hidden: int) -> int:
     """Of all but the codes."""
-    channel_bytes = 4 * hidden if num_rows >= _MIN_ROWS_TO_STANDARDIZE else 4 * num_rows * _num_peaks(hidden)
-    return 4 * num_rows + channel_bytes
+    if num_rows < _MIN_ROWS_TO_STANDARDIZE:
+        return 4 * num_rows * (1 + _num_peaks(hidden))
+    return 4 * (num_rows + hidden) + _num_components(num_rows, hidden) * (num_rows + hidden + 2)
 
 
 def _code_entropy(num_rows: int, hidden: int) -> float:
@@ -91,15 +99,44 @@ def _rms(values: Tensor, dim: int) -> Tensor:
 def _standardize(rows: Tensor) -> list[Tensor]:
     means = rows.mean(0).bfloat16()
     rows.sub_(means.float())
+    components = _remove_components(rows)
     spreads = _rms(rows, 0).clamp_(min=1e-4).pow_(_SPREAD_POWER).bfloat16()
     rows.div_(spreads.float())
-    return [means, spreads]
+    return [means, spreads, *components]
 
 
 def _undo_standardize(rows: Tensor, reader: PayloadReader) -> None:
     means = reader.take(torch.bfloat16, rows.shape[1]).float()
     spreads = reader.take(torch.bfloat16, rows.shape[1]).float()
     rows.mul_(spreads).add_(means)
+    _restore_components(rows, reader)
+
+
+def _num_components(num_rows: int, hidden: int) -> int:
+    return min(_MAX_COMPONENTS, min(num_rows, hidden) // _LENGTH_PER_COMPONENT)
+
+
+def _remove_components(rows: Tensor) -> list[Tensor]:
+    """They need not be exact, since whatever they miss stays in the rows."""
+    count = _num_components(*rows.shape)
+    if not count:
+        return []
+    directions = rows[:: len(rows) // count][:count]
+    for _ in range(_POWER_ITERATIONS):
+        directions = torch.linalg.qr((directions @ rows.T @ rows).T).Q.T
+    weight_codes, weight_scales = _round_to_8_bits(directions @ rows.T)
+    direction_codes, direction_scales = _round_to_8_bits(directions)
+    scales = weight_scales * direction_scales
+    rows.addmm_(weight_codes.float().T, direction_codes.float() * scales.float(), alpha=-1)
+    return [weight_codes, direction_codes, scales]
+
+
+def _restore_components(rows: Tensor, reader: PayloadReader) -> None:
+    num_rows, hidden = rows.shape
+    count = _num_components(num_rows, hidden)
+    weights = reader.take(torch.int8, count, num_rows).float()
+    directions = reader.take(torch.int8, count, hidden).float()
+    rows.addmm_(weights.T, directions * reader.take(torch.bfloat16, count, 1).float())
 
 
 def _num_peaks(hidden: int) -> int:
