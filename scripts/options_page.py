@@ -16,6 +16,7 @@ from atoll.config.descriptions import by_section, describe_options
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
 from atoll.config.probe import ProbeConfig
+from atoll.config.relay import RelayConfig
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.spellings import SPELLINGS
@@ -156,6 +157,7 @@ def regenerate(page):
         "generate": options_of(GenerateConfig, "serve", ServeConfig),
         "plan": options_of(PlanConfig, "train", TrainConfig),
         "probe": options_of(ProbeConfig, "train", TrainConfig),
+        "relay": options_of(RelayConfig),
         "export": options_of(ExportFlags, "train", TrainConfig),
         "doctor": options_of(DoctorFlags, "train", TrainConfig),
         "report": options_of(ReportFlags, "train", TrainConfig),

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from atoll.net.files import fetcher
 from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.runner import StageRunner
 from atoll.training.launch.launcher import Launcher
@@ -115,3 +116,13 @@ def links_too_slow_for_copies():
 def lingers():
     """A finished island stays for as long as the test does."""
     Launcher.must_stay = lambda _: True
+
+
+def _has_no_copy_of(folder):
+    has_content = fetcher._has_content
+    fetcher._has_content = lambda path, info: not path.is_relative_to(folder) and has_content(path, info)
+
+
+def has_no_copy_of(folder):
+    """As on another machine, where the first one's model folder does not exist."""
+    return partial(_has_no_copy_of, folder)

@@ -113,6 +113,7 @@ ZEROTH_ORDER = {"optimizer": "zo", "lr": 3e-4, "clip": None, "zo_epsilon": 0.01,
 PREFERENCES = {"lr": 0.05, "steps": 3}
 DISTILL = {"teacher": "tiny", "distill_temperature": 2, "distill_weight": 0.7}
 ANY_MEMORY = {"memory": "64GB"}
+POOL = {"pool": True, "pool_codec": "fp32"}
 ONE_STEP_ROUNDS = {"sync_every": 1}
 OVER_NCCL = (share_gpu, as_local_island)
 """Without it, islands count as those of different machines, and exchange through the host."""
@@ -150,6 +151,17 @@ TRAINING = [
     layout("cp=2", "linear attention", (FP32,), "minimax", split_rows="all"),
     layout("ep=2", family="mixtral"),
     layout("fsdp=2,tp=2", recompute="all"),
+    Case("pool", POOL, dtypes=BOTH, layers=2, islands=2, on_mps=True),
+    Case(
+        "pool qlora dpo",
+        POOL,
+        QLORA | PREFERENCES | {"objective": "dpo"},
+        (FP32,),
+        layers=2,
+        islands=2,
+        block_type=Q4_0,
+    ),
+    Case("pool of int8 activations", POOL | {"pool_codec": "int8"}, layers=2, islands=2, is_lossy=True),
     exact_sync("exact", on_mps=True),
     exact_sync("exact", BF16, OVER_NCCL),
     exact_sync("coded", prepare=OVER_NCCL),

@@ -6,8 +6,10 @@ import signal
 import pytest
 from families import assert_same_weights
 from faults import signal_at
+from namespaces import slow_link
 from pools import (
     EXACT,
+    has_no_copy_of,
     holds_at_most,
     killed_while_moving,
     lingers,
@@ -16,7 +18,8 @@ from pools import (
     slow_until,
     waits_for_returns,
 )
-from processes import column, events, lines, until
+from processes import column, events, free_address, lines, on_host, until
+from quantized_runs import assert_same_adapters
 from results import assert_matches, wait
 
 KILLED = -signal.SIGKILL
@@ -160,3 +163,54 @@ def test_an_island_that_wakes_after_the_end_gets_the_model(run, tmp_path):
     third.signal(signal.SIGCONT)
     wait([second, third])
     run.check("island2")
+
+
+def test_joiners_fetch_only_their_layers_and_outlive_the_machine_that_had_the_model(reference, start, tmp_path):
+    recipe = RECIPE | {"lora": 4}
+    model, alone = reference("llama", 4, {}, **recipe)
+    own_copy = shutil.copytree(model, tmp_path / "model")
+    address = free_address()
+    options = recipe | EXACT | {"model": own_copy, "weight_decay": 0.1, "listen": address, "min_islands": 3}
+    first = start("first", [signal_at(5, signal.SIGKILL)], **options)
+    joiners = [
+        start(
+            name,
+            [has_no_copy_of(own_copy)],
+            {"ATOLL_CACHE": str(tmp_path / f"{name}-cache")},
+            join=address,
+            kernels="torch",
+        )
+        for name in ("second", "third")
+    ]
+    first.wait(KILLED)
+    wait(joiners)
+    (killed,) = events(tmp_path / "second", "interrupted")[:1]
+    fetched = [event for event in events(tmp_path / "second", "fetched")[1:] if event["time"] < killed["time"]]
+    assert 0 < sum(event["bytes_received"] for event in fetched) < 0.9 * (model / "model.safetensors").stat().st_size
+    assert_matches(tmp_path / "second", alone)
+    assert_same_adapters(tmp_path / "third", alone, 1e-3)
+
+
+@pytest.mark.netns
+def test_the_compression_follows_the_link_down_and_up(reference, start, tmp_path):
+    model, _ = reference("llama", 4, {})
+    with slow_link(None) as network:
+        address = f"{network.addresses[0]}:7700"
+        environment = {"ATOLL_TOKEN": "a secret for tests"}
+        options = {"model": model, "pool": True, "steps": 10**5, "batch": 8, "listen": address, "min_islands": 2}
+        islands = [
+            start("first", [on_host(network, 0)], environment, **options),
+            start("second", [on_host(network, 1)], environment, join=address),
+        ]
+
+        def uses(*codecs):
+            assert all(island.process.is_alive() for island in islands), [island.errors for island in islands]
+            return any(codec in codecs for codec in column(tmp_path / "first", "pool_codec")[-1:])
+
+        until(lambda: uses("fp32"))
+        network.set_rate(0.5)
+        until(lambda: uses("int4"))
+        network.set_rate(None)
+        until(lambda: uses("fp32"))
+        for island in islands:
+            island.process.kill()

@@ -14,6 +14,7 @@ from atoll.config.export import ExportConfig
 from atoll.config.serve import GenerateConfig
 from atoll.training.objectives.base import Objective
 from atoll.config.plan import PlanConfig
+from atoll.config.relay import RelayConfig
 from atoll.config.rl import RlConfig
 from atoll.config.serve import ServeConfig
 from atoll.api.background import Server
@@ -139,6 +140,10 @@ def generate(
     top_p: float | None = None,
     stop: Sequence[str] = (),
     ignore_eos: bool = False,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
+    listen: StrPath | None = None,
+    relay: StrPath | None = None,
 ) -> dict[str, Any]:
     """Generate completions, as `atoll generate` does, and return what its `--json` prints.
 
@@ -263,12 +268,16 @@ def plan(
     listen: StrPath | None = None,
     min_islands: int | None = None,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     name: StrPath | None = None,
     advertise: StrPath | None = None,
     failure_timeout: float = 2.5,
     snapshot_every: int | None = None,
     share: Literal['takeover', 'speed', 'equal'] = 'takeover',
     set_aside: bool = True,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
+    pool_stages: int | None = None,
     sync: Literal['auto', 'exact', 'delta', 'lowrank', 'streaming', 'diloco', 'sparseloco', 'eager', 'co2', 'noloco', 'powersgd', 'ef', 'ef21', 'econtrol', 'byte', 'coded', 'sr-sgc', 'm-sgc', 'fedavg', 'fedfix', 'fedcompass', 'cellm'] = 'auto',
     sync_every: int | None = None,
     sync_delay: int | None = None,
@@ -398,12 +407,16 @@ def prepare_data(
     listen: StrPath | None = None,
     min_islands: int | None = None,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     name: StrPath | None = None,
     advertise: StrPath | None = None,
     failure_timeout: float = 2.5,
     snapshot_every: int | None = None,
     share: Literal['takeover', 'speed', 'equal'] = 'takeover',
     set_aside: bool = True,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
+    pool_stages: int | None = None,
     sync: Literal['auto', 'exact', 'delta', 'lowrank', 'streaming', 'diloco', 'sparseloco', 'eager', 'co2', 'noloco', 'powersgd', 'ef', 'ef21', 'econtrol', 'byte', 'coded', 'sr-sgc', 'm-sgc', 'fedavg', 'fedfix', 'fedcompass', 'cellm'] = 'auto',
     sync_every: int | None = None,
     sync_delay: int | None = None,
@@ -430,6 +443,22 @@ def prepare_data(
     """Inspect or clean training data, as `atoll data` does, and return what its `--json` prints.
 
     The arguments are as for `train`. A filter may be a function.
+    """
+
+def relay(
+    config: RelayConfig | StrPath | None = None,
+    /,
+    *,
+    listen: StrPath | None = None,
+    max_connections: int = 960,
+    max_host_connections: int = 256,
+    connection_rate: float = 50.0,
+    max_mbit: float = 1000.0,
+    max_host_mbit: float = 200.0,
+) -> None:
+    """Forward encrypted connections between machines behind routers, as `atoll relay` does, until SIGTERM or Ctrl-C.
+
+    The arguments are as for `train`.
     """
 
 def rl(
@@ -503,11 +532,15 @@ def rl(
     listen: StrPath | None = None,
     min_islands: int | None = None,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     name: StrPath | None = None,
     layout: StrPath | None = None,
     weight_coding: Literal['auto', 'fp32', 'bf16', 'int8', 'e3m0', 'sign'] = 'auto',
     max_running: int | None = None,
     failure_timeout: float = 10.0,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
+    pool_stages: int | None = None,
     device: Literal['auto', 'cpu', 'cuda', 'mps'] = 'auto',
     dtype: Literal['auto', 'float32', 'bfloat16', 'float16'] = 'auto',
     threads: int | None = None,
@@ -572,8 +605,11 @@ def serve(
     prefill_workers: int | None = None,
     failure_timeout: float = 10.0,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     remote_ranks: int | None = None,
     joiners: bool = False,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
 ) -> None:
     """Serve a model with OpenAI's API, as `atoll serve` does, until SIGTERM or Ctrl-C.
 
@@ -630,8 +666,11 @@ def start_server(
     prefill_workers: int | None = None,
     failure_timeout: float = 10.0,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     remote_ranks: int | None = None,
     joiners: bool = False,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
 ) -> Server:
     """Start `serve` in a process of its own, and return once it answers requests. By default it takes a free port.
 
@@ -745,12 +784,16 @@ def train(
     listen: StrPath | None = None,
     min_islands: int | None = None,
     join: StrPath | None = None,
+    relay: StrPath | None = None,
     name: StrPath | None = None,
     advertise: StrPath | None = None,
     failure_timeout: float = 2.5,
     snapshot_every: int | None = None,
     share: Literal['takeover', 'speed', 'equal'] = 'takeover',
     set_aside: bool = True,
+    pool: bool = False,
+    pool_codec: Literal['auto', 'fp32', 'bf16', 'int8', 'int4'] = 'auto',
+    pool_stages: int | None = None,
     sync: Literal['auto', 'exact', 'delta', 'lowrank', 'streaming', 'diloco', 'sparseloco', 'eager', 'co2', 'noloco', 'powersgd', 'ef', 'ef21', 'econtrol', 'byte', 'coded', 'sr-sgc', 'm-sgc', 'fedavg', 'fedfix', 'fedcompass', 'cellm'] = 'auto',
     sync_every: int | None = None,
     sync_delay: int | None = None,
