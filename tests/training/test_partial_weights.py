@@ -96,7 +96,7 @@ class Pool:
 
     def join(self, name, other, **options):
         stack, logger, config = self._prepare(name, {"join": other.address, **options})
-        bootstrap = join(config, logger, stack)
+        bootstrap = join(config, logger, stack, TrainingTask())
         bootstrap.on_loaded()
         return Island(bootstrap, stack, self.settings)
 
