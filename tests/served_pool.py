@@ -27,3 +27,18 @@ def _delay(seconds):
 def slow_stage(seconds):
     """Each step takes this much longer on the machine, unless that has the first stage."""
     return partial(_delay, seconds)
+
+
+def _fail(max_tokens):
+    pass_on = member.PoolMember._pass_on
+
+    def fail_or_pass_on(self, step, *arguments):
+        if step.size[0] > max_tokens:
+            raise RuntimeError("out of memory")
+        pass_on(self, step, *arguments)
+
+    member.PoolMember._pass_on = fail_or_pass_on
+
+
+def fails_on_long_steps(max_tokens):
+    return partial(_fail, max_tokens)

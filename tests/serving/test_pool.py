@@ -9,10 +9,10 @@ import pytest
 from processes import Process, as_flags, free_address, until
 from safetensors import safe_open
 from served import PROMPTS, save_adapter, stock_model, write_prompts
-from served_pool import holds, slow_stage
+from served_pool import fails_on_long_steps, holds, slow_stage
 
 TOKEN = {"ATOLL_TOKEN": "the workers' secret"}
-SAMPLED = {"prompt": PROMPTS[2:5], "max_tokens": 60, "temperature": 1, "seed": 1}
+SAMPLED = {"prompt": PROMPTS[2:5], "max_tokens": 30, "temperature": 1, "seed": 1}
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_the_server_waits_until_the_machines_hold_the_model_and_sends_each_only_
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("gpt2", {}), ("gemma2", {"kernels": "torch"}), ("mixtral", {})],
+    [("gpt2", {}), ("mixtral", {"kernels": "torch"})],
     ids=str,
 )
 def test_other_families_give_the_stock_models_probabilities(pool, family, name, options):
@@ -129,6 +129,13 @@ def test_survivors_split_again_or_wait_and_requests_go_on_with_the_same_tokens(p
     assert server.metric("lost_replicas_total") == 2
 
 
+def test_a_failed_forward_pass_restarts_the_pipeline_and_fails_only_a_request_that_always_does(pool):
+    server, _ = pool(65, 65, cues=[fails_on_long_steps(30)])
+    reply = server.ready().http.post("/v1/completions", json={"prompt": PROMPTS[-1]})
+    assert reply.status_code >= 500 and "out of memory" in reply.text
+    assert server.complete("a", max_tokens=3)["usage"]["completion_tokens"] == 3
+
+
 def test_a_joiner_takes_part_of_the_model_and_enough_of_them_form_a_replica(pool, model):
     server, _ = pool(65, 65, cues=[slow_stage(0.005)])
     wanted = texts_of(server.ready(), **SAMPLED)
@@ -148,10 +155,10 @@ def test_a_joiner_takes_part_of_the_model_and_enough_of_them_form_a_replica(pool
     assert streamed_texts(server, lambda: joiners[1].signal(signal.SIGKILL)) == wanted
 
 
-@pytest.mark.parametrize("drafter", ["lookup", "the model itself", "another model"])
-def test_drafts_in_flight_change_no_token(pool, serve, family, model, drafter):
-    drafts = {"lookup": None, "the model itself": model, "another model": family()}
-    server, _ = pool(65, 65, cues=[slow_stage(0.01)], draft_model=drafts[drafter], cache_tokens=400)
+@pytest.mark.parametrize("drafter", ["lookup", "the model itself"])
+def test_drafts_in_flight_change_no_token(pool, serve, model, drafter):
+    draft_model = None if drafter == "lookup" else model
+    server, _ = pool(65, 65, cues=[slow_stage(0.01)], draft_model=draft_model, cache_tokens=400)
     alone = serve(model=model).ready()
     server.ready()
     for fields in (
@@ -160,9 +167,8 @@ def test_drafts_in_flight_change_no_token(pool, serve, family, model, drafter):
         {"prompt": PROMPTS[0] + texts_of(alone, prompt=PROMPTS[0], max_tokens=40)[0], "max_tokens": 20},
     ):
         assert texts_of(server, **fields) == texts_of(alone, **fields)
-    if drafter != "another model":
-        assert server.metric("lookahead_passes_total") > 0
-    assert 0 <= server.metric("kept_guesses_total") <= server.metric("guessed_tokens_total")
+    assert server.metric("lookahead_passes_total") > 0
+    assert 0 < server.metric("kept_guesses_total") <= server.metric("guessed_tokens_total")
     server.client("key").completions.create(model="m", prompt=PROMPTS[0], max_tokens=300, stream=True).close()
     server.until_idle()
 

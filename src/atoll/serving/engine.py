@@ -178,7 +178,7 @@ class Engine:
             self._scheduler.add(sequence)
 
     def _cancel_request(self, request_id: int) -> None:
-        """A sequence that is in flight is removed when its chunk is committed."""
+        """A sequence that is in flight is removed when its last chunk is committed."""
         if sequence := self._sequences.get(request_id):
             sequence.is_cancelled = True
             if not sequence.in_flight:
@@ -264,11 +264,11 @@ class Engine:
         if self._lookahead:
             goes_on = not (sequence.is_cancelled or (update and update.finish))
             self._drop_batches(self._lookahead.on_commit(sequence, new_tokens, goes_on, now))
-            if sequence.in_flight:
+            if new_tokens and sequence.in_flight:
                 self._counts["kept_guesses"] += 1
 
         if sequence.is_cancelled:
-            self._remove(sequence)
+            self._cancel_request(sequence.request.id)
         elif update:
             if sequence.request.prefill_only and not update.finish:
                 update.kv_cache = self._runner.prompt_kv_cache(sequence)

@@ -112,6 +112,8 @@ class Lookahead:
 
     def on_commit(self, sequence: Sequence, new_tokens: list[int], goes_on: bool, now: float) -> list[ScheduledChunk]:
         """Call it after the scheduler's commit. It returns the chunks whose passes have become useless."""
+        if sequence.in_flight:
+            return []  # That was a part of its prompt, and the drafts follow a later part.
         drafts = self._drafts[sequence]
         drafts.record(new_tokens)
         if drafts.chunks and goes_on:

@@ -312,6 +312,7 @@ class ServingReplica:
             depth=depth,
             prefix_cache=config.prefix_cache and bool(self.stage),
             caches_completions=not config.top_pages,
+            pipelines_prefill=self._is_pooled,
         )
         if config.ttft or config.tpot:
             return TargetScheduler(limits, config.ttft, config.tpot)

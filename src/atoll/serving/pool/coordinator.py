@@ -77,8 +77,12 @@ class PoolCoordinator:
 
     def add_machine(self, machine: Machine, name: str, send: Send) -> None:
         with self._lock:
+            if self._is_closed:
+                return
             self._members[machine.id] = _Member(machine, name, send)
             self._split_again()
+            if self._pipelines and not any(machine.id in split.machines for split in self._splits):
+                self._say(f"The pool is no faster with a stage on {name}, or that has no room for one. It is a spare.")
 
     def remove_machine(self, machine_id: int, reason: str) -> None:
         with self._lock:

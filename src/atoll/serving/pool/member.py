@@ -3,7 +3,8 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from atoll.config.pool import PoolCodec
 from atoll.core import mapped
+from atoll.core.device import synchronize
 from atoll.core.errors import PeerLost, describe_failure
 from atoll.net.waiting import start
 from atoll.serving.engine import Engine
@@ -111,17 +113,8 @@ class PoolMember:
                 message, arrival_time = self._inbox.get(timeout=_POLL_S)
             except queue.Empty:
                 continue
-            if message is None or message.pipeline != self._pipeline:
-                continue
-            if isinstance(message, LoadStage):
-                self._load(message)
-                continue
-            try:
+            if message is not None and message.pipeline == self._pipeline:
                 self._handle(message, arrival_time)
-            except Exception as error:
-                # The server ignores this if it has stopped the pipeline itself.
-                reason = str(error) if isinstance(error, PeerLost) else f"{describe_failure(error)}."
-                self._send(StageFailed(message.pipeline, reason))
         if self._failure:
             raise self._failure
 
@@ -159,7 +152,20 @@ class PoolMember:
         self._place = place
         self._send(StageLoaded(command.pipeline, replica.max_kv_blocks()))
 
+    @contextmanager
+    def _reporting_failure(self, pipeline: int) -> Iterator[None]:
+        """After a failed forward pass the server starts the pipeline afresh, unless it has stopped that itself."""
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, PeerLost) else f"{describe_failure(error)}."
+            self._send(StageFailed(pipeline, reason))
+            synchronize(self._replica.device)  # After an illegal access this raises, and the machine leaves the pool.
+
     def _handle(self, message: Any, arrival_time: float) -> None:
+        if isinstance(message, LoadStage):
+            self._load(message)
+            return
         stage = self._replica.stage
         assert stage
         match message:
@@ -175,8 +181,9 @@ class PoolMember:
             case PipelineStep():
                 with self._lock:
                     self._dropped_steps = {step for step in self._dropped_steps if step > message.step}
-                hidden = stage.run(message.spans, unpack(message)[None].to(stage.cache.device), SingleRank())[0]
-                self._pass_on(message, hidden, arrival_time)
+                with self._reporting_failure(message.pipeline):
+                    hidden = stage.run(message.spans, unpack(message)[None].to(stage.cache.device), SingleRank())
+                    self._pass_on(message, hidden[0], arrival_time)
 
     def _pass_on(self, step: PipelineStep, hidden: Tensor, arrival_time: float) -> None:
         if self._place.rank == len(self._place.sizes) - 1:
@@ -202,4 +209,5 @@ class PoolMember:
             self._engine = engine
             self._runner = runner
         self._send(EngineStarted(pipeline, engine.context))
-        engine.run(lambda report: self._send(FromEngine(pipeline, report)))
+        with self._reporting_failure(pipeline):
+            engine.run(lambda report: self._send(FromEngine(pipeline, report)))

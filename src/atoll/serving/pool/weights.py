@@ -6,6 +6,7 @@ The parts are each block, the embedding with the head, and the few other tensors
 import hashlib
 import math
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from atoll.core.errors import PeerLost, ProtocolError, UserError, describe
 from atoll.core.files import PARTIAL, cache_dir
 from atoll.models.loading import source
 from atoll.models.transforms import blocks
+from atoll.net.files.fetcher import PROGRESS_S
 from atoll.net.files.server import CHUNK_BYTES
 from atoll.net.messages import FileData, FileRequest, IslandMessage, Rejection
 from atoll.net.transport.channel import Channel, unexpected
@@ -116,7 +118,11 @@ class DownloadedWeights:
             raise PeerLost(f"Lost the server, which was to send weights: {describe(error)}.") from None
         try:
             self._folder.mkdir(exist_ok=True)
-            for part in missing:
+            last_report = time.monotonic()
+            for num_done, part in enumerate(missing):
+                if time.monotonic() - last_report >= PROGRESS_S and is_wanted():
+                    last_report = time.monotonic()
+                    self._say(f"Downloaded {num_done} of {len(missing)} parts.")
                 # Two joiners on one machine share the download.
                 with FileLock(self._path(part).with_suffix(".lock")):
                     if not self._path(part).exists() and is_wanted():

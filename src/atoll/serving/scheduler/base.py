@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for, hash_block, root_hash
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
+_MIN_PIPELINED_TOKENS = 32
+"""Each chunk reads all weights again, which fewer tokens do not pay for."""
+
 
 @dataclass(frozen=True)
 class SchedulerLimits:
@@ -19,6 +22,8 @@ class SchedulerLimits:
     prefix_cache: bool = True
     caches_completions: bool = True
     """Whether the blocks of generated tokens go into the prefix cache too."""
+    pipelines_prefill: bool = False
+    """Whether several chunks of one prompt may be in flight, so that all pipeline stages work on a lone prompt."""
 
 
 class Scheduler:
@@ -62,10 +67,11 @@ class Scheduler:
     def commit(self, chunk: ScheduledChunk, new_tokens: list[int], now: float) -> None:
         """All of the `new_tokens` but the last are accepted draft tokens, which are already in the KV cache."""
         sequence = chunk.sequence
-        sequence.in_flight = False
+        num_accepted = max(len(new_tokens) - 1, 0)
+        sequence.in_flight = sequence.num_computed > chunk.stop
         sequence.tokens += new_tokens
-        sequence.num_computed += max(len(new_tokens) - 1, 0)
-        sequence.logits_start = max(sequence.logits_start, sequence.num_computed)
+        sequence.num_computed += num_accepted
+        sequence.logits_start = max(sequence.logits_start, chunk.stop + num_accepted)
         if new_tokens and sequence.first_token_time is None:
             sequence.first_token_time = now
 
@@ -130,7 +136,8 @@ class Scheduler:
             num_tokens = min(
                 sequence.num_uncomputed,
                 token_budget,
-                sequence.logits_start + logits_budget - sequence.num_computed,
+                max(sequence.logits_start - sequence.num_computed, 0) + logits_budget,
+                self._pipelined_chunk_tokens(sequence),
                 self._max_prefill_tokens(now, chunks, sequence),
             )
             if not num_tokens:
@@ -143,7 +150,7 @@ class Scheduler:
 
     def _prefill_order(self, now: float, chunks: list[ScheduledChunk]) -> Iterable[Sequence]:
         """The sequences that need prefill, in the order in which they get the rest of the batch."""
-        order = [sequence for sequence in self.running if not (sequence.in_flight or sequence.is_decoding)]
+        order = [sequence for sequence in self.running if self._takes_prefill_chunk(sequence)]
         if len(self.running) < self.limits.max_running:
             order += self.waiting
         group = order[0].request.group if order else 0
@@ -154,6 +161,22 @@ class Scheduler:
                     order.insert(0, order.pop(index))
                     break
         return order
+
+    def _takes_prefill_chunk(self, sequence: Sequence) -> bool:
+        if sequence.is_decoding:
+            return False
+        if sequence.in_flight:
+            return self.limits.pipelines_prefill and sequence.num_uncomputed > 0 and not sequence.is_cancelled
+        return True
+
+    def _pipelined_chunk_tokens(self, sequence: Sequence) -> int:
+        """With too few sequences to fill the pipeline, a prompt is cut into two chunks for each stage."""
+        limits = self.limits
+        if not limits.pipelines_prefill or len(self.running) + len(self.waiting) >= limits.depth:
+            return sequence.num_uncomputed
+        num_tokens = len(sequence.tokens) - sequence.num_cached_tokens
+        num_chunks = max(min(2 * limits.depth, num_tokens // _MIN_PIPELINED_TOKENS), 1)
+        return -(-num_tokens // num_chunks)
 
     def _max_prefill_tokens(self, now: float, chunks: list[ScheduledChunk], sequence: Sequence) -> int:
         """The most tokens of this prompt that may join the `chunks`. It is at least 1 if the batch is empty."""
