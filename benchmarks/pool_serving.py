@@ -1,7 +1,7 @@
 """One request on a pool of two hosts that each hold about 60% of the model, with one thread each. It needs root.
 
 `disk`: the pool without draft tokens, beside one host under the same --memory. That host reads what does not fit from
-disk in every forward pass. Its pages are dropped from the page cache after each use, as on a machine with no more memory.
+disk in every forward pass. Its pages leave the page cache after each use, as on a machine with no more memory.
 `edit`: a request to edit a text, with draft tokens in flight, beside the plain pipeline.
 """
 
@@ -26,9 +26,9 @@ MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = "Why is the sky blue?"
 EDIT = (
     "Copy this text exactly, but replace the name Anna with Maria.\n\n"
-    "Anna runs a small bakery near the harbour. Every morning at five she lights the oven, mixes the dough and sets out "
-    "the trays. The fishermen come first, and they always ask for rye bread. By noon the shelves are nearly empty, so "
-    "Anna sits down by the window and writes the list for the next day."
+    "Anna runs a small bakery near the harbour. Every morning at five she lights the oven, mixes the dough and "
+    "sets out the trays. The fishermen come first, and they always ask for rye bread. By noon the shelves are "
+    "nearly empty, so Anna sits down by the window and writes the list for the next day."
 )
 
 
