@@ -111,7 +111,7 @@ def refusals():
     groups = {
         "train": (*combinations.TRAINING, *combinations.NEW_RUN, *combinations.PARALLELISM),
         "rl": combinations.RL,
-        "serve, generate": (*combinations.SERVING, *combinations.SERVING_LAYOUT),
+        "serve, generate": (*combinations.SERVING, *combinations.GENERATION, *combinations.SERVING_LAYOUT),
         "train, eval": combinations.OBJECTIVE,
         "eval, serve, generate": combinations.QUANTIZATION,
         "plan": combinations.PLANNING,

@@ -1,16 +1,19 @@
 """Cues for the islands of a pool. Each function is for a `Process` to `prepare`."""
 
+import math
 import signal
 import time
 from dataclasses import replace
 from functools import partial
 
+from atoll.core.errors import PeerLost
 from atoll.net.files import fetcher
 from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.runner import StageRunner
 from atoll.training.launch.launcher import Launcher
 from atoll.training.learner import Learner
 from atoll.training.pool import checkpoints, regroup, waiting
+from atoll.training.pool.exchange import PoolExchange
 from atoll.training.pool.memory import StageMemory
 from atoll.training.pool.moves import StateMover
 
@@ -126,3 +129,22 @@ def _has_no_copy_of(folder):
 def has_no_copy_of(folder):
     """As on another machine, where the first one's model folder does not exist."""
     return partial(_has_no_copy_of, folder)
+
+
+def _misses_vote(step):
+    vote = PoolExchange._vote
+
+    def vote_and_fail(self, now, *arguments):
+        vote(self, now, *arguments)
+        if now == step:
+            PoolExchange._vote = vote
+            self._state.executor.params.pool_norm = math.nan
+            time.sleep(0.3)
+            raise PeerLost("The link broke.")
+
+    PoolExchange._vote = vote_and_fail
+
+
+def misses_vote(step):
+    """The other islands get this one's vote, and it does not get theirs."""
+    return partial(_misses_vote, step)

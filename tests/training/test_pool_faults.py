@@ -14,6 +14,7 @@ from pools import (
     killed_while_moving,
     lingers,
     links_too_slow_for_copies,
+    misses_vote,
     signal_in_backward,
     slow_until,
     waits_for_returns,
@@ -171,12 +172,13 @@ def test_joiners_fetch_only_their_layers_and_outlive_the_machine_that_had_the_mo
     own_copy = shutil.copytree(model, tmp_path / "model")
     address = free_address()
     options = recipe | EXACT | {"model": own_copy, "weight_decay": 0.1, "listen": address, "min_islands": 3}
-    first = start("first", [signal_at(5, signal.SIGKILL)], **options)
+    token = {"ATOLL_TOKEN": "a secret for tests"}
+    first = start("first", [signal_at(5, signal.SIGKILL)], token, **options)
     joiners = [
         start(
             name,
             [has_no_copy_of(own_copy)],
-            {"ATOLL_CACHE": str(tmp_path / f"{name}-cache")},
+            token | {"ATOLL_CACHE": str(tmp_path / f"{name}-cache")},
             join=address,
             kernels="torch",
         )
@@ -214,3 +216,29 @@ def test_the_compression_follows_the_link_down_and_up(reference, start, tmp_path
         until(lambda: uses("fp32"))
         for island in islands:
             island.process.kill()
+
+
+def test_a_step_that_only_some_islands_have_committed_is_not_lost(run, tmp_path):
+    wait(run(2, cues={1: [misses_vote(3)]}))
+    run.check("island1")
+    assert events(tmp_path / "island1", "interrupted")
+    assert not events(tmp_path / "island1", "rewound")
+
+
+def test_the_wait_for_a_killed_island_ends_when_it_returns(run, tmp_path):
+    cues = {0: [waits_for_returns()], 1: [signal_at(6, signal.SIGKILL)]}
+    first, second = run(2, RECIPE | {"eval_every": 8}, checkpoint_every=3, cues=cues)
+    second.wait(KILLED)
+    first.wait_for("for the lost island to return")
+    wait([first, second.again()])
+    run.check("island1")
+    assert column(tmp_path / "island0", "islands") == [2] * 8
+
+
+def test_a_kill_during_the_last_gather_loses_no_step(run, start, tmp_path):
+    slow = [links_too_slow_for_copies, waits_for_returns()]
+    first, second = run(2, RECIPE | {"eval_every": 8}, cues={0: slow, 1: [*slow, killed_while_moving()]})
+    second.wait(KILLED)
+    wait([first, start("island1", slow, join=first.address, name="i1")])
+    run.check("island1")
+    assert not events(tmp_path / "island0", "rewound")

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from atoll.training.pool.base_units import second_copies
 from atoll.training.pool.recovery import START, StateCopy, Version, lost_work, newest_whole, plan_moves, units_at
+from atoll.training.pool.retention import Retention
 
 NUM_UNITS = 4
 units = st.frozensets(st.integers(0, NUM_UNITS - 1))
@@ -56,3 +57,22 @@ def test_second_copies_leave_no_unit_on_one_island_alone(on_disk):
         before = sum(unit in own for own in on_disk)
         after = sum(unit in own or unit in more for own, more in zip(on_disk, extra, strict=True))
         assert after == (2 if before == 1 else before)
+
+
+@given(st.lists(st.booleans(), max_size=12))
+def test_the_last_version_that_has_arrived_everywhere_is_kept_and_few_others(are_sent):
+    arrived = Version(1, "earlier")
+    retention = Retention([arrived])
+    saved = [arrived]
+    travelling = None
+    for step, is_sent in enumerate(are_sent, 2):
+        saved.append(Version(step, "now"))
+        if is_sent:
+            arrived = travelling or arrived
+            travelling = saved[-1]
+            retention.note_sending(saved[-1])
+        else:
+            retention.note_unsent(saved[-1])
+        assert retention.keeps(arrived)
+        assert retention.keeps(saved[-1])
+        assert sum(map(retention.keeps, saved)) <= 4

@@ -420,7 +420,10 @@ GENERATION = (
         "Add --listen HOST:PORT, such as --listen 0.0.0.0:8000.",
         needs=(given("listen"),),
     ),
-    Refusal(given("listen"), "Only a pool's machines join generate.", _LEAVE_OUT, needs=(POOL,)),
+    *(
+        Refusal(given(option), "Only a pool's machines join generate.", _LEAVE_OUT, needs=(POOL,))
+        for option in ("relay", "listen")
+    ),
 )
 """Checked in `generate`, beside `SERVING`."""
 

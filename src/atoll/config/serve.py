@@ -13,7 +13,6 @@ from atoll.config.options import STRICT, Count, NotNegative, Positive, Seconds, 
 from atoll.config.pool import PoolOptions
 from atoll.config.scopes import FromServer, Scope, options_marked
 from atoll.config.sections import LayoutText
-from atoll.core.errors import UserError
 
 DEFAULT_BATCH_TOKENS = 512
 """A backend may choose more."""
@@ -193,8 +192,6 @@ class GenerateConfig(OfflinePoolOptions, OfflineSamplingOptions, EngineConfig, P
 
     @model_validator(mode="after")
     def _check_generation(self) -> "GenerateConfig":
-        if self.relay and not self.pool:
-            raise UserError("Only a pool's machines join generate. Add --pool, or leave out --relay.")
         if self.relay and not self.listen:
             object.__setattr__(self, "listen", ANY_LOCAL_PORT)
         combinations.check(combinations.GENERATION, self)

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -254,7 +255,10 @@ def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3
 
 
 def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a few large matmuls. It takes a fraction of a second."""
-    size = 768 if device.type == "cpu" else 4096
-    square = torch.ones(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / best_seconds(lambda: square @ square, device, repeats=10)
+    """The best of a few matmuls that are large enough to time. It takes a fraction of a second."""
+    for size in (768, 1536, 4096):
+        square = torch.ones(size, size, dtype=dtype, device=device)
+        seconds = best_seconds(partial(torch.matmul, square, square), device, repeats=10)
+        if seconds > 1e-3:
+            break
+    return 2 * size**3 / seconds

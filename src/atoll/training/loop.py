@@ -138,7 +138,7 @@ class TrainingLoop:
             self._checkpoints.save(self._step_s, upload=False, is_best=True)
         if not self._telemetry.clock:
             self._telemetry.step_timer.restart()
-        if not self._ends_early:
+        if not self._is_at_end:
             self._logger.event("started", f"Starting at step {self.step + 1} of {self._job.steps}.")
 
     def _between_steps(self) -> None:

@@ -46,7 +46,8 @@ _CODEC_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def may_exchange(config: TrainConfig) -> bool:
-    return config.islands > 1 or bool(config.listen or config.join) or config.sync not in ("auto", "exact")
+    has_peers = config.islands > 1 or bool(config.listen or config.join)
+    return has_peers or config.pool or config.sync not in ("auto", "exact")
 
 
 def preset_overrides(options: SyncOptions) -> dict[str, Any]:

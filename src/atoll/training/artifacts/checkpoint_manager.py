@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.base import Snapshot, Store
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
@@ -34,7 +34,7 @@ class CheckpointManager:
             keep = state.job.config.keep_checkpoints
             self.folder = FolderStore(state.folder.checkpoints, keep, self._warn, self._scores)
         self.folder.check_writable()
-        self._saver = AsyncSaver(self.folder, self._on_saved, heartbeat)
+        self._saver = AsyncSaver(self._saving_store, self._on_saved, heartbeat)
         self._after_save: Callable[[str], None] | None = None
         """What follows the save that is under way. It is given the finished checkpoint's folder."""
         self.covered = False
@@ -45,6 +45,10 @@ class CheckpointManager:
         self._began = self._saved_at = time.monotonic()
         self._saved_version: object = None
         state.fences.append(self._saver.fence)
+
+    @property
+    def _saving_store(self) -> Store:
+        return self.folder
 
     def resume(self) -> None:
         self.replay.resume(self._restore)

@@ -3,17 +3,17 @@
 import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.base import FileChunk, Snapshot, Store
 from atoll.checkpoint.best import best_of
 from atoll.checkpoint.format import file_chunks, read
-from atoll.checkpoint.saver import AsyncSaver
 from atoll.checkpoint.uploader import Uploader, UploadPart
+from atoll.core.mapped import MmapAllocator
 from atoll.core.units import duration
 from atoll.net.collectives.objects import all_gather_objects
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager, read_for_upload
@@ -21,10 +21,11 @@ from atoll.training.artifacts.checkpoint_metadata import read_metadata
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.executors.pooled.units import StateTensors
 from atoll.training.pool.generation import PoolGeneration
-from atoll.training.pool.moves import tensors_of
-from atoll.training.pool.recovery import START, StateCopy, Version, newest_whole, plan_moves
+from atoll.training.pool.moves import StateMover, tensors_of
+from atoll.training.pool.recovery import START, Move, StateCopy, Version, newest_whole, plan_moves
+from atoll.training.pool.retention import Retention
 from atoll.training.pool.stage_store import StageStore, stage_name
-from atoll.training.pool.state import PoolState, version_of
+from atoll.training.pool.state import PoolState, stage_snapshot, version_of
 
 NUM_MIRRORS = 2
 """How many other islands get a stage's adapters between checkpoints."""
@@ -36,6 +37,10 @@ _QUICK_MIRROR_SHARE = 0.05
 _MAX_SAVING_SHARE = 0.1
 _IS_CHECKPOINT = "is_checkpoint"
 _ISLAND = "island"
+_UNITS = "units"
+"""These three keys are in the metadata of stage checkpoints alone."""
+_BestOffer = tuple[bool, list[tuple[Version, dict[str, Any]]]]
+"""Whether an island has the best checkpoint whole, and the metadata of the stages that it has of that step."""
 
 
 class PoolCheckpoints(CheckpointManager):
@@ -43,35 +48,39 @@ class PoolCheckpoints(CheckpointManager):
 
     def __init__(self, state: PoolState, heartbeat: Callable[[], None], uploader: Uploader | None, name: str) -> None:
         """`name` is this island's."""
+        self.stages = StageStore(state.folder.stage_checkpoints, partial(state.logger.event, "warning"))
         super().__init__(state, heartbeat, uploader)
         self._pool_state = state
+        self._heartbeat = heartbeat
         self._units = state.executor.units
         self._name = name
-        self.stages = StageStore(state.folder.stage_checkpoints, self._warn)
-        self._saver = AsyncSaver(self.stages, self._on_stage_saved, heartbeat)
-        state.fences.append(self._saver.fence)
         self._whole: Version | None = None
         """Of the latest whole checkpoint in the run's folder."""
+        self._last_written_step = 0
+        """Of a whole checkpoint, in this generation."""
         self._writing_whole = threading.Lock()
+        self._in_transit: list[Snapshot] = []
+        """Units that have arrived or been given up since the last step. A move that is cut short goes on from them."""
         self._final: StateTensors | None = None
         self._generation: PoolGeneration | None = None
         self._holders: Sequence[int] = ()
+        self._retention = Retention(self.stages.versions())
         self._owes_checkpoint = False
-        self._safe: set[Version] = set()
-        """The versions that the pool could go back to."""
-        self._travelling: Version | None = None
-        self._unsent: deque[Version] = deque(maxlen=2)
         self._next_mirror_at = 0.0
+
+    @property
+    def _saving_store(self) -> Store:
+        return self.stages
 
     def begin_generation(self, generation: PoolGeneration, holders: Sequence[int]) -> None:
         """`holders` are the ranks that hold this island's stage."""
         self._generation = generation
         self._holders = holders
+        self._retention = Retention(self.stages.versions())
         self._owes_checkpoint = False
-        self._safe = self.stages.versions()
-        self._travelling = None
+        self._last_written_step = 0
         if self._pool_state.version != START:
-            self.after_step(0.0, may_send=True)
+            self._send_if_due(0.0)
 
     def end_generation(self) -> None:
         self._generation = None
@@ -101,10 +110,29 @@ class PoolCheckpoints(CheckpointManager):
         state = self._pool_state
         found = [state.snapshot()] if state.held and state.version != START and version in (None, state.version) else []
         found += self.stages.snapshots(version)
+        found += [each for each in self._in_transit if version in (None, version_of(each))]
         if self._whole and version in (None, self._whole):
             whole = read(self.folder.path(self._whole.step), verify=False)
             found.append(upgrade_snapshot(whole, state.job.inputs.model_config, state.job.config.trust_remote_code))
         return found
+
+    def receive(self, mover: StateMover, moves: Sequence[Move], like: Snapshot) -> None:
+        """All islands call it together. What arrives is among the `snapshots`, with the metadata of `like`."""
+        own = self.snapshots(version_of(like))
+        received: StateTensors = {"weights": {}, "optimizer": {}, "sync": {}}
+        self._in_transit.append(replace(like, tensors=received))
+        mover.run(moves, own, received)
+
+    def keep_live_stage(self, version: Version) -> None:
+        """Move it to the disk if it is of that version, since two stages might not fit in memory together."""
+        state = self._pool_state
+        if state.held and state.version == version != START:
+            live = state.snapshot()
+            put = MmapAllocator(state.folder.path).put
+            tensors = {
+                group: {name: put(each) for name, each in named.items()} for group, named in live.tensors.items()
+            }
+            self._in_transit.append(replace(live, tensors=tensors))
 
     def copy_of(self, snapshot: Snapshot) -> StateCopy:
         units = frozenset(index for index, unit in enumerate(self._units) if unit.is_in(snapshot.tensors))
@@ -113,7 +141,7 @@ class PoolCheckpoints(CheckpointManager):
     def last_own_stage(self) -> range:
         """The units that this island held when it last saved, which it need not be sent again."""
         own = [snapshot for snapshot in self.stages.snapshots() if snapshot.metadata.get(_ISLAND) == self._name]
-        match max(own, key=lambda snapshot: snapshot.step).metadata.get("units") if own else None:
+        match max(own, key=lambda snapshot: snapshot.step).metadata.get(_UNITS) if own else None:
             case [int(start), int(stop)] if 0 <= start < stop <= len(self._units):
                 return range(start, stop)
         return range(0)
@@ -124,23 +152,28 @@ class PoolCheckpoints(CheckpointManager):
         # The saver is asked first, because it hands its checkpoint to the mirror before it is done.
         return self._saver.busy or self._generation.mirror.busy or time.monotonic() < self._next_mirror_at
 
+    def lacks_best(self, step: int) -> bool:
+        """No island may save by itself. The best step's stages are kept, and gathered at the end."""
+        return self._final is not None and super().lacks_best(step)
+
     def save(self, step_s: float, upload: bool = True, is_best: bool = False) -> None:
         """`after_step` follows. Without `upload`, the links are busy, so a later step becomes the whole checkpoint."""
         self._owes_checkpoint = True
         if not upload:
-            self._unsent.append(self._pool_state.version)
-            self._save_stage(step_s, is_checkpoint=False)
+            self._save_unsent(step_s)
 
     def after_step(self, step_s: float, may_send: bool) -> None:
+        self._in_transit = []
+        if may_send:
+            self._send_if_due(step_s)
+
+    def _send_if_due(self, step_s: float) -> None:
         generation = self._generation
         assert generation
         is_checkpoint = self._owes_checkpoint
-        is_mirrored = bool(self._state.job.config.lora) and generation.link.size > 1
-        if not (may_send and (is_checkpoint or is_mirrored)):
+        if not (is_checkpoint or (self._state.job.config.lora and generation.link.size > 1)):
             return
-        if self._travelling:  # No island has said that it is still under way.
-            self._safe = {self._travelling}
-        self._travelling = self._pool_state.version
+        self._retention.note_sending(self._pool_state.version)
         self._owes_checkpoint = False
         link = generation.link
         following = [(link.rank + offset) % link.size for offset in range(1, link.size)]
@@ -173,7 +206,10 @@ class PoolCheckpoints(CheckpointManager):
         best = best_of(self._scores(), self._scores())
         if state.job.config.patience and best not in (None, state.step):
             self._gather_best(best)
-        self._final = self._gather(state.version, only_live=True)
+        self._final = self._gather(state.version, max_s=_QUICK_S)
+        if self._final is None:
+            self._save_unsent(0.0)  # So that no step is lost if this island dies during a long transfer.
+            self._final = self._gather(state.version)
 
     def save_now(self) -> None:
         state = self._pool_state
@@ -182,10 +218,11 @@ class PoolCheckpoints(CheckpointManager):
             self._write_whole(state.snapshot(), self._final, is_last=True)
             self._final = None
         elif not state.finished and state.version != START:
-            self._save_stage(0.0, is_checkpoint=False)
+            self._save_unsent(0.0)
             self._saver.wait()
         if state.finished:
-            self.stages.keep_only(lambda _: False)
+            self._in_transit = []
+            self.stages.clear()
             if self._uploader:
                 self._uploader.download_best()
 
@@ -201,17 +238,20 @@ class PoolCheckpoints(CheckpointManager):
     def _stage_bytes(self) -> int:
         return sum(self._units[index].state_bytes for index in self._pool_state.held)
 
+    def _save_unsent(self, step_s: float) -> None:
+        self._retention.note_unsent(self._pool_state.version)
+        self._save_stage(step_s, is_checkpoint=False)
+
     def _save_stage(self, step_s: float, is_checkpoint: bool, then: Callable[[str], None] | None = None) -> None:
         state = self._pool_state
         start = time.perf_counter()
         self._saver.wait()
         best = best_of(self._scores(), self._scores()) if state.job.config.patience else None
-        kept = {*self._safe, self._travelling, *self._unsent, state.version}
-        self.stages.keep_only(lambda version: version in kept or version.step == best)
+        self.stages.keep_only(lambda version: self._retention.keeps(version) or version.step == best)
         if not state.held:
             return
         snapshot = state.snapshot()
-        extras = {_IS_CHECKPOINT: is_checkpoint, _ISLAND: self._name, "units": [state.held.start, state.held.stop]}
+        extras = {_IS_CHECKPOINT: is_checkpoint, _ISLAND: self._name, _UNITS: [state.held.start, state.held.stop]}
         self.stages.next_name = stage_name(state.version, state.held)
         self._after_save = then
         self._saver.save(
@@ -222,17 +262,17 @@ class PoolCheckpoints(CheckpointManager):
             scratch=state.folder.path,
         )
 
-    def _on_stage_saved(self, step: int, name: str, costs: dict[str, float]) -> None:
+    def _on_saved(self, step: int, name: str, costs: dict[str, float]) -> None:
         if self._after_save:
             self._after_save(name)
             self.on_stage_arrived(name)
 
-    def _gather(self, version: Version, max_s: float = math.inf, only_live: bool = False) -> StateTensors | None:
+    def _gather(self, version: Version, max_s: float = math.inf) -> StateTensors | None:
         """All islands call it together. None if they lack a unit, or if the transfer would take over `max_s`."""
         generation = self._generation
         assert generation
         self._saver.wait()
-        own = [self._pool_state.snapshot()] if only_live else self.snapshots(version)
+        own = self.snapshots(version)
         offer = [self.copy_of(snapshot) for snapshot in own], generation.mirror.bytes_per_s
         offers = all_gather_objects(generation.link, offer, tuple[list[StateCopy], float])
         copies = [theirs for theirs, _ in offers]
@@ -245,9 +285,8 @@ class PoolCheckpoints(CheckpointManager):
         if seconds > _QUICK_S:
             message = f"Gathering step {version.step} from all stages, which takes about {duration(seconds)}."
             self._state.logger.event("gathering", message, step=version.step)
-        received: StateTensors = {"weights": {}, "optimizer": {}}
-        generation.mover.run(moves, own, received)
-        return tensors_of(self._units, [*own, Snapshot(version.step, {}, received)])
+        self.receive(generation.mover, moves, stage_snapshot(version, self._state.totals, None, {}))
+        return tensors_of(self._units, self.snapshots(version))
 
     def _gather_best(self, step: int) -> None:
         """Its stages stay on their islands if the links were busy at that step."""
@@ -258,17 +297,19 @@ class PoolCheckpoints(CheckpointManager):
         if found and not any(is_whole for is_whole, _ in offers):
             version, metadata = max(found, key=lambda each: each[0])
             if tensors := self._gather(version):
-                self.folder.insert(step, file_chunks(_whole_snapshot(step, metadata, tensors)))
+                self.folder.insert(step, self._whole_chunks(step, metadata, tensors))
 
     def _write_whole(self, like: Snapshot, tensors: StateTensors, is_last: bool = False) -> None:
         """With the step and the metadata of `like`."""
         version = version_of(like)
         with self._writing_whole:
-            if self._whole == version and not is_last:
+            # The copies of an earlier step may arrive late, and writing that would delete the later one.
+            if like.step <= self._last_written_step and not is_last:
                 return
             start = time.perf_counter()
-            where = self.folder.write(like.step, file_chunks(_whole_snapshot(like.step, like.metadata, tensors)))
+            where = self.folder.write(like.step, self._whole_chunks(like.step, like.metadata, tensors))
             self._whole = version
+            self._last_written_step = like.step
         costs = {"blocked_s": 0.0, "cpu_s": 0.0, "writing_s": time.perf_counter() - start}
         self._state.logger.event("checkpoint", f"Saved {where}.", step=like.step, **costs)
         if self._uploader and self.part and self.part[0] == 0:
@@ -277,12 +318,14 @@ class PoolCheckpoints(CheckpointManager):
             self._uploader.upload(view(read_for_upload(Path(where))), part, is_last)
             self._uploader.upload_best(view, is_last)
 
-
-_BestOffer = tuple[bool, list[tuple[Version, dict[str, Any]]]]
-
-
-def _whole_snapshot(step: int, metadata: dict[str, Any], tensors: StateTensors) -> Snapshot:
-    """As one machine would have saved it."""
-    common = {key: value for key, value in metadata.items() if key not in (_IS_CHECKPOINT, _ISLAND, "units")}
-    on_host = {group: {name: each.cpu() for name, each in named.items()} for group, named in tensors.items()}
-    return Snapshot(step, common, on_host | {"sync": {}})
+    def _whole_chunks(self, step: int, metadata: dict[str, Any], tensors: StateTensors) -> Iterator[FileChunk]:
+        """The files as one machine would have saved them."""
+        common = {key: value for key, value in metadata.items() if key not in (_IS_CHECKPOINT, _ISLAND, _UNITS)}
+        allocator = MmapAllocator(self._state.folder.path)
+        on_host = {
+            group: {name: each if each.is_cpu else allocator.put(each) for name, each in named.items()}
+            for group, named in tensors.items()
+        }
+        for chunk in file_chunks(Snapshot(step, common, on_host | {"sync": {}})):
+            self._heartbeat()
+            yield chunk

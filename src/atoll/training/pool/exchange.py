@@ -17,7 +17,7 @@ from atoll.training.executors.pooled.ring import StageRing
 from atoll.training.optim.flat import norm
 from atoll.training.pool.generation import PoolGeneration, incoming_rates
 from atoll.training.pool.recovery import Version
-from atoll.training.pool.state import PoolState
+from atoll.training.pool.state import PoolState, PreparedStep
 from atoll.training.telemetry.telemetry import Telemetry
 from atoll.training.work import IslandWork
 
@@ -82,6 +82,7 @@ class PoolExchange(Exchange):
     def after_commit(self, step: int) -> None:
         assert self._voted
         self._state.version = Version(step, self._state.history)
+        self._state.prepared = None
         self._pool_reports.append(self._voted)
         super().after_commit(step)
 
@@ -117,6 +118,7 @@ class PoolExchange(Exchange):
         own = reports.encode(
             self._island_work.share.loss, tokens, requests, StepTiming(busy_s, 0.0, 0.0), rate, [], sums
         )
+        state.prepared = PreparedStep(Version(step, state.history), self.gradient_scale)
         report = reports.decode(step, self._pool.link.all_gather(own).wait(), True, len(sums))
         *metric_sums, pool_norm_squared = report.metric_sums
         state.executor.params.pool_norm = math.sqrt(pool_norm_squared)

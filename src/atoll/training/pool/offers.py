@@ -23,8 +23,10 @@ class Offer(Struct):
     """With activation checkpointing."""
     micro_tokens: Annotated[int, Meta(gt=0)]
     window_tokens: Annotated[int, Meta(gt=0)]
-    held: tuple[int, int]
+    held: tuple[Annotated[int, Meta(ge=0)], int]
     """The start and the stop of the units of its last stage."""
+    last_members: list[str]
+    """The names of the islands that it last trained with, unless it has been started again since."""
     copies: list[StateCopy]
     base_units: frozenset[int]
     """The units whose starting weights are on its disk."""
@@ -33,6 +35,17 @@ class Offer(Struct):
     """Bytes a second, by the sender's id."""
     uses_loss_scaling: bool
     store: int | None
+
+    @property
+    def num_units(self) -> int:
+        return 1 + len(self.costs.block_bytes)
+
+
+def is_island_missing(offers: Sequence[Offer], names: Sequence[str]) -> bool:
+    """Whether an island is away whose disk may have a stage that these lack."""
+    expected = {name for offer in offers for name in offer.last_members}
+    held = {unit for offer in offers for unit in range(offer.held[0], min(offer.held[1], offer.num_units))}
+    return len(held) < offers[0].num_units and not (expected and expected.issubset(names))
 
 
 def link_rates(offers: Sequence[Offer], ids: Sequence[str], default: float) -> list[list[float]]:
@@ -63,7 +76,7 @@ def _machines(offers: Sequence[Offer], costs: Sequence[ModelCosts]) -> list[Pool
 
 def _previous_stages(offers: Sequence[Offer]) -> list[Stage] | None:
     """A gap between them is a stage whose holders have all gone. An island that was away may hold an outdated one."""
-    num_units = 1 + len(offers[0].costs.block_bytes)
+    num_units = offers[0].num_units
     holders: dict[tuple[int, int], list[int]] = {}
     for rank, offer in enumerate(offers):
         if 0 <= offer.held[0] < offer.held[1] <= num_units:

@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from msgspec import Struct
 
-from atoll.checkpoint.base import Snapshot
 from atoll.codecs.activations import ActivationFormat
 from atoll.core import mapped
 from atoll.core.device import matmul_flops_per_s
@@ -31,7 +30,7 @@ from atoll.training.elastic.partial_weights import BaseWeights
 from atoll.training.elastic.reconcile import Reconciled, store_part
 from atoll.training.executors.pooled.base import StageTiers
 from atoll.training.executors.pooled.ring import RingMessage, StageRing
-from atoll.training.executors.pooled.units import StateTensors, units_of_stage
+from atoll.training.executors.pooled.units import units_of_stage
 from atoll.training.memory.planner import training_budget
 from atoll.training.pool import describe
 from atoll.training.pool.base_units import BaseUnits
@@ -41,7 +40,7 @@ from atoll.training.pool.generation import FAST_BYTES_PER_S, PoolGeneration, mea
 from atoll.training.pool.memory import StageMemory
 from atoll.training.pool.mirror import MirrorMessage, StageMirror
 from atoll.training.pool.moves import StateMover, tensors_of
-from atoll.training.pool.offers import Offer, link_rates, place_stages
+from atoll.training.pool.offers import Offer, is_island_missing, link_rates, place_stages
 from atoll.training.pool.recovery import START, Version, newest_whole, plan_moves, units_at
 from atoll.training.pool.state import PoolState, stage_snapshot
 from atoll.training.pool.waiting import PoolWait
@@ -82,8 +81,7 @@ class Regrouping:
         self._budget = training_budget(state.job, backend.device)
         self._flops_per_s = matmul_flops_per_s(backend.device, backend.dtype) * executor.stage.num_ranks
         self._incoming_rates: dict[str, float] = {}
-        self._received: list[Snapshot] = []
-        """Units that have arrived for a stage which this island has yet to take up."""
+        self._last_members: list[str] = []
         self._wait = PoolWait(lambda: fleet.wants_pause or stop.signal is not None, self._check, state.logger.event)
         self._check_smallest_stage()
 
@@ -94,6 +92,7 @@ class Regrouping:
         names = [member.name for member in proposal.members]
         self._checkpoints.wait()
         generation = self._open(link, stack)
+        self._commit_if_voted(link)
         memory = self._memory_for(link.size)
         offers = self._exchange_offers(link, ids, memory)
         state.history = proposal.generation
@@ -103,9 +102,10 @@ class Regrouping:
         generation.mirror.bytes_per_s = min(map(min, rates))
         stages = place_stages(offers, rates, memory.num_stages)
         version = newest_whole([offer.copies for offer in offers], len(self._units))
-        if not self._is_ready(link, offers, stages, version):
+        if not self._is_ready(link, offers, names, stages, version):
             return None
         assert stages
+        self._last_members = names
         wanted = [range(0)] * link.size
         for position, stage in enumerate(stages):
             for rank in stage.holders:
@@ -169,6 +169,20 @@ class Regrouping:
         topics.listen(_MAX_BODY_BYTES)
         return PoolGeneration(link, ring_topic, mover, mirror, self._check)
 
+    def _commit_if_voted(self, link: Link) -> None:
+        """A fault may have kept the last votes from some islands. If one has committed, all hold their gradient."""
+        state = self._state
+        commits = all_gather_objects(link, (state.version, state.executor.params.pool_norm), tuple[Version, float])
+        prepared = state.prepared
+        state.prepared = None
+        for version, pool_norm in commits:
+            if prepared and version == prepared.version:
+                state.executor.params.pool_norm = pool_norm
+                state.fence()
+                state.commit(version.step, prepared.scale)
+                state.version = version
+                return
+
     def _exchange_offers(self, link: Link, ids: Sequence[str], memory: StageMemory) -> list[Offer]:
         is_known = all(each in self._incoming_rates or rank == link.rank for rank, each in enumerate(ids))
         if not all(all_gather_objects(link, is_known, bool)):
@@ -197,17 +211,14 @@ class Regrouping:
             micro_tokens=memory.micro_tokens,
             window_tokens=memory.window_tokens,
             held=(held.start, held.stop),
-            copies=[self._checkpoints.copy_of(snapshot) for snapshot in self._snapshots()],
+            last_members=self._last_members,
+            copies=[self._checkpoints.copy_of(snapshot) for snapshot in self._checkpoints.snapshots()],
             base_units=self._base.on_disk,
             has_whole_base=self._base.is_complete,
             incoming_rates=self._incoming_rates,
             uses_loss_scaling=state.executor.meta_model.backend.dtype == torch.float16,
             store=self._checkpoints.store_id,
         )
-
-    def _snapshots(self, version: Version | None = None) -> list[Snapshot]:
-        received = [each for each in self._received if version in (None, self._checkpoints.copy_of(each).version)]
-        return [*self._checkpoints.snapshots(version), *received]
 
     def _generating_ranks(self, offers: Sequence[Offer], stages: Sequence[Stage]) -> Sequence[int]:
         """Rollouts are generated where they are trained on. A metric's engine needs the base model's files whole."""
@@ -219,14 +230,18 @@ class Regrouping:
     def _needs_base(self, version: Version) -> bool:
         return version == START or self._state.executor.needs_starting or any(unit.frozen for unit in self._units)
 
-    def _is_ready(self, link: Link, offers: Sequence[Offer], stages: list[Stage] | None, version: Version) -> bool:
+    def _is_ready(
+        self, link: Link, offers: Sequence[Offer], names: Sequence[str], stages: list[Stage] | None, version: Version
+    ) -> bool:
         wait = self._wait
         has_base = len(frozenset[int]().union(*(offer.base_units for offer in offers))) == len(self._units)
         if stages is None:
             wait.until_regroup(link, "Waiting for more islands, since these cannot hold the model, even from disk.")
         elif self._needs_base(version) and not has_base:
             wait.until_regroup(link, "Waiting for an island with the base model, since these have only a part of it.")
-        elif not wait.before_going_back(link, [offer.copies for offer in offers], version):
+        elif not wait.before_going_back(
+            link, [offer.copies for offer in offers], version, is_island_missing(offers, names)
+        ):
             if wait.has_waited:
                 self._telemetry.clock = None
             wait.end()
@@ -242,7 +257,7 @@ class Regrouping:
         version: Version,
         memory: StageMemory,
     ) -> StageTiers:
-        """No island gives up a unit before all have received theirs, so a fault meanwhile loses nothing."""
+        """An island keeps the units that it gives up until the next step, so a fault meanwhile loses nothing."""
         state = self._state
         link = generation.link
         held = wanted[link.rank]
@@ -251,23 +266,26 @@ class Regrouping:
             sources = sorted(range(link.size), key=lambda rank: -len(offers[rank].base_units.intersection(held)))
             self._base.fetch(held, [ids[rank] for rank in sources if rank != link.rank], self._check)
         generation.mover.barrier()
-        tensors = None
         if version != START:
             moves = plan_moves([offer.copies for offer in offers], version, wanted)
             seconds = generation.mover.num_bytes(moves) / generation.mirror.bytes_per_s
             if seconds > _SILENT_MOVE_S:
                 state.logger.event("moving", f"Moving layers between islands, which takes about {duration(seconds)}.")
-            received: StateTensors = {"weights": {}, "optimizer": {}, "sync": {}}
-            own = self._snapshots(version)
-            self._received.append(stage_snapshot(version, resumption.totals, resumption.log2_loss_scale, received))
-            generation.mover.run(moves, own, received)
-            del own
-            tensors = tensors_of([self._units[index] for index in held], self._snapshots(version))
+            like = stage_snapshot(version, resumption.totals, resumption.log2_loss_scale, {})
+            self._checkpoints.receive(generation.mover, moves, like)
 
         tiers = memory.tiers(held, self._budget)
-        self._fleet.pulse(True)  # Loading may take far longer than a step.
-        state.hold(held, tiers, version, tensors)
-        self._received = []
+        if not state.holds(held, tiers, version):
+            self._fleet.pulse(True)  # Loading may take far longer than a step.
+            self._checkpoints.keep_live_stage(version)
+            state.drop_stage()
+            units = [self._units[index] for index in held]
+            state.hold(
+                held,
+                tiers,
+                version,
+                None if version == START else tensors_of(units, self._checkpoints.snapshots(version)),
+            )
         state.resume_at(resumption.totals, resumption.log2_loss_scale, resumption.log)
         state.sizing = replace(
             state.sizing,
@@ -289,7 +307,7 @@ class Regrouping:
         if link.rank == source:
             own = _Resumption(Totals(), None, state.folder.metrics.read_bytes() if any(lacks_log) else None)
             if version != START:
-                metadata = read_metadata(self._snapshots(version)[0])
+                metadata = read_metadata(self._checkpoints.snapshots(version)[0])
                 own = _Resumption(metadata.totals, metadata.log2_loss_scale, own.log)
         shared = all_gather_objects(link, own, _Resumption | None)[source]
         if shared is None:
@@ -325,7 +343,9 @@ class Regrouping:
     ) -> StageRing:
         """Until the first step has been timed, speeds are estimates."""
         executor = self._state.executor
-        window_tokens = min(offer.window_tokens for offer in offers)
+        # A later stage holds the micro-batches of all the first stage's holders.
+        share = min(len(stage.holders) for stage in stages) / len(stages[0].holders)
+        window_tokens = int(share * min(offer.window_tokens for offer in offers))
         ring = StageRing(
             executor.stage.runner,
             executor.meta_model.traits.widths,
@@ -341,6 +361,8 @@ class Regrouping:
         format = activation_format(self._state, ring, generation.mirror.bytes_per_s, tokens_per_s)
         ring.format = all_gather_objects(generation.link, format, ActivationFormat)[0]
         executor.micro_tokens = min(offer.micro_tokens for offer in offers)
+        ring.heartbeat = lambda: self._fleet.pulse(self._state.learner.warming_up)
+        ring.barrier = generation.mover.barrier
         executor.ring = ring
         self._telemetry.traffic = ()
         return ring

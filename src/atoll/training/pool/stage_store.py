@@ -90,9 +90,12 @@ class StageStore:
                 if not is_kept(version):
                     del self._versions[name]
                     shutil.rmtree(self.root / name, ignore_errors=True)
-            if not self._versions:
-                with suppress(OSError):
-                    self.root.rmdir()
+
+    def clear(self) -> None:
+        """Once nothing more can arrive."""
+        self.keep_only(lambda _: False)
+        with suppress(OSError):
+            self.root.rmdir()
 
     def _add(self, name: str, snapshot: Snapshot) -> None:
         version = version_of(snapshot)

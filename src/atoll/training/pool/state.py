@@ -1,11 +1,10 @@
 """The `TrainState` of an island that holds one stage of a pool."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
-from atoll.core import mapped
 from atoll.core.device import release_memory, reuse_buffers
 from atoll.sync.in_flight import InFlightMessages
 from atoll.sync.presets import EXACT
@@ -32,7 +31,14 @@ def stage_snapshot(version: Version, totals: Totals, log2_loss_scale: float | No
     }
     if log2_loss_scale is not None:
         metadata["log2_loss_scale"] = log2_loss_scale
-    return Snapshot(version.step, metadata, tensors)
+    return Snapshot(version.step, metadata, tensors | {"sync": {}})
+
+
+class PreparedStep(NamedTuple):
+    """A step whose gradient this island holds, and for which it has voted."""
+
+    version: Version
+    scale: float
 
 
 class PoolState(TrainState):
@@ -43,6 +49,7 @@ class PoolState(TrainState):
         self.executor = params.executor
         self.version = START
         """Of the stage's live state."""
+        self.prepared: PreparedStep | None = None
 
     @property
     def held(self) -> range:
@@ -56,23 +63,34 @@ class PoolState(TrainState):
             assert whole
             return whole
         self.learner.replica.refresh(True)
-        tensors: StateTensors = self.learner.state() | {"sync": {}}
+        tensors = self.learner.state()
+        tensors["weights"] |= {name: buffer.clone() for name, buffer in self.executor.buffers().items()}
         snapshot = stage_snapshot(self.version, self.totals, self.learner.executor.log2_loss_scale, tensors)
         snapshot.metadata["finished_at"] = self.finished_at
         return snapshot
 
-    def hold(self, held: range, tiers: StageTiers, version: Version, tensors: StateTensors | None) -> None:
-        """Take up another stage, or another version of this one. `tensors` may be views of the present stage."""
+    def holds(self, held: range, tiers: StageTiers, version: Version) -> bool:
+        return (held, tiers, version) == (self.held, self.executor.stage.tiers, self.version)
+
+    def drop_stage(self) -> None:
         self.fence()
-        if (held, tiers, version) != (self.held, self.executor.stage.tiers, self.version):
-            self._load(held, tiers, tensors)
+        self.executor.drop_stage()
+        self._use_new_replica()
+
+    def hold(self, held: range, tiers: StageTiers, version: Version, tensors: StateTensors | None) -> None:
+        """After `drop_stage`. Without `tensors`, the units are as at step 0."""
+        self.executor.hold(held, tiers, tensors if held else None)
         self.version = version
+        self._use_new_replica()
+        self.learner.warming_up = True
+        release_memory()
+        reuse_buffers()
+
+    def resume_at(self, totals: Totals, log2_loss_scale: float | None, log: bytes | None) -> None:
+        """Go on from the stage's version. Another island's `log` replaces this one's."""
         # What the holders of a stage have in flight ends with their generation.
         self.in_flight = InFlightMessages(self.learner.replica)
         self.shares = {}
-
-    def resume_at(self, totals: Totals, log2_loss_scale: float | None, log: bytes | None) -> None:
-        """After `hold`: go on from its version. Another island's `log` replaces this one's."""
         if log is not None or self.logger.mark > 2 * self.version.step + 1:
             self.logger.rewind(self.version.step, log)
         self.step = self.version.step
@@ -88,25 +106,6 @@ class PoolState(TrainState):
         self.totals = metadata.totals
         self.finished_at = metadata.finished_at
         self.learner.executor.log2_loss_scale = metadata.log2_loss_scale
-
-    def _load(self, held: range, tiers: StageTiers, tensors: StateTensors | None) -> None:
-        if tensors is not None:
-            self._move_to_disk(tensors)
-        self.executor.drop_stage()
-        self._use_new_replica()
-        self.executor.hold(held, tiers, tensors if held else None)
-        self._use_new_replica()
-        self.learner.warming_up = True
-        release_memory()
-        reuse_buffers()
-
-    def _move_to_disk(self, tensors: StateTensors) -> None:
-        """Two stages might not fit in memory together."""
-        allocator = mapped.MmapAllocator(self.folder.path)
-        for named in tensors.values():
-            for name, tensor in named.items():
-                if not mapped.is_mapped(tensor):
-                    named[name] = allocator.put(tensor)
 
     def _use_new_replica(self) -> None:
         replica = self.executor.params.replica

@@ -45,14 +45,14 @@ class PoolWait:
             self._check()
             time.sleep(_POLL_S)
 
-    def before_going_back(self, link: Link, copies: Copies, version: Version) -> bool:
+    def before_going_back(self, link: Link, copies: Copies, version: Version, may_return: bool) -> bool:
         """As `until_regroup`. It waits as long as the lost steps took, which at most doubles a fault's cost."""
         num_steps, lost_s = lost_work(copies, version)
         message = (
             f"The islands here lack a stage of every step after {version.step:,}. Waiting up to {duration(lost_s)} for "
             f"the lost island to return, which is as long as repeating {num_steps:,} steps would take."
         )
-        if lost_s > MIN_WAIT_S and self.until_regroup(link, message, lost_s):
+        if may_return and lost_s > MIN_WAIT_S and self.until_regroup(link, message, lost_s):
             return True
         if num_steps:
             message = f"Going back to step {version.step:,}, the last of which every stage has a copy."

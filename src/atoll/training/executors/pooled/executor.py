@@ -174,7 +174,7 @@ class PooledExecutor(Executor):
         assert self.ring
         if self.ring.gathered_at != self.params.num_steps:
             self.params.replica.refresh(False)
-            self._whole.gather(self.ring.link, self.ring.stages, self.params.replica.weights, ranks, check)
+            self._whole.gather(self.ring, self.params.replica.weights, ranks, check)
             self.ring.gathered_at = self.params.num_steps
 
     def compile(self) -> None:

@@ -23,6 +23,7 @@ from atoll.net.collectives.link import Link
 from atoll.net.collectives.topics import Received, Topic
 from atoll.parallel.pool.placement import Stage
 from atoll.parallel.pool.routes import routes
+from atoll.training.executors.base import ignore
 from atoll.training.executors.pooled.base import PassKind, PassRunner, StagePass
 from atoll.training.executors.sharded.commands import EncodedSamples, decode_samples, encode_samples
 
@@ -133,6 +134,10 @@ class StageRing:
         """Both are running totals of this island's work."""
         self.gathered_at: int | None = None
         """The `PooledParams.num_steps` at which the whole weights were last gathered in this generation."""
+        self.heartbeat: Check = ignore
+        """Tells the fleet that this island is at work. A busy stage may not wait for a message for a whole step."""
+        self.barrier: Check = ignore
+        """Waits for all members, without a deadline."""
         self._num_sent = 0
 
     @property
@@ -145,6 +150,7 @@ class StageRing:
         costs = [micro_batch.num_tokens for micro_batch in micro_batches]
         waiting = deque(zip(micro_batches, routes(own_stages, self.speeds, costs, self.seconds_per_token), strict=True))
         window = _Window()
+        check = self._with_heartbeat(check)
         # Whatever gives another stage work comes first.
         while waiting or window.in_flight:
             while received := self._topic.poll():
@@ -164,7 +170,14 @@ class StageRing:
         if self.has_samples:
             self._topic.post([rank for stage in self.stages[1:] for rank in stage.holders], Done())
         elif self._position is not None:
-            self._serve(self._position, check)
+            self._serve(self._position, self._with_heartbeat(check))
+
+    def _with_heartbeat(self, check: Check) -> Check:
+        def both() -> None:
+            self.heartbeat()
+            check()
+
+        return both
 
     def _start(
         self, window: _Window, kind: PassKind, micro_batch: PoolMicroBatch, route: tuple[int, ...], check: Check

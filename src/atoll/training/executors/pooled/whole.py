@@ -9,10 +9,9 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.flat_index import FlatIndex
-from atoll.net.collectives.link import Link
-from atoll.parallel.pool.placement import Stage
 from atoll.sync.base import Replica
 from atoll.training.executors.base import ParamStore, UpdateStats
+from atoll.training.executors.pooled.ring import StageRing
 from atoll.training.executors.pooled.units import ModelUnit, units_of_stage
 
 _CHUNK_VALUES = 2 << 20
@@ -28,11 +27,10 @@ class WholeParams(ParamStore):
         weights = mapped.scratch(layout.size, torch.float32, scratch)
         self.replica = Replica(layout, weights, torch.zeros(()).expand(layout.size), {})
 
-    def gather(
-        self, link: Link, stages: Sequence[Stage], own: Tensor, targets: Sequence[int], check: Callable[[], None]
-    ) -> None:
+    def gather(self, ring: StageRing, own: Tensor, targets: Sequence[int], check: Callable[[], None]) -> None:
         """All members call it together, each with the flat weights of its `own` stage."""
-        for position, stage in enumerate(stages):
+        link = ring.link
+        for position, stage in enumerate(ring.stages):
             units = units_of_stage(stage, is_first=position == 0)
             in_whole = self.replica.weights[self._starts[units.start] : self._starts[units.stop]]
             receivers = [rank for rank in targets if rank not in stage.holders]
@@ -45,6 +43,8 @@ class WholeParams(ParamStore):
                     mapped.reserve(chunk)
                 link.send(chunk, stage.holders[0], receivers).wait()
                 mapped.release(chunk)
+            if receivers:
+                ring.barrier()
 
     def named_weights(self) -> dict[str, Tensor]:
         """With the buffers, of which the executor gives only its own stage's."""
