@@ -80,10 +80,11 @@ class Machines(contextlib.AbstractContextManager):
     def out(self, host: int) -> Path:
         return self.folder / str(host)
 
-    def start(self, host: int, command: Sequence[str]) -> None:
+    def start(self, host: int, command: Sequence[str], prefix: Sequence[str] = ()) -> None:
+        """`prefix` runs outside the host's namespace."""
         with (self.folder / f"output{host}.log").open("ab") as log:
             self.running[host] = subprocess.Popen(
-                self.network.command(host, command), stdout=log, stderr=log, env=self._env
+                [*prefix, *self.network.command(host, command)], stdout=log, stderr=log, env=self._env
             )
 
     def signal(self, host: int, number: int) -> None:

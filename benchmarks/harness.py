@@ -10,7 +10,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -194,3 +195,18 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in (head, ["---"] * len(head), *rows):
         print("|", " | ".join(map(str, row)), "|")
     print(flush=True)
+
+
+@contextlib.contextmanager
+def control_group(limit_bytes: int) -> Iterator[list[str]]:
+    """Words to put before a command, so that its memory and its cached files share this limit."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    if "memory" not in own:
+        yield ["systemd-run", "--quiet", "--scope", f"--property=MemoryMax={limit_bytes}"]
+        return
+    (group := Path(f"/sys/fs/cgroup/memory{own['memory']}/atoll-{uuid.uuid4().hex}")).mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(limit_bytes))
+        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+    finally:
+        group.rmdir()

@@ -13,11 +13,10 @@ uncached and islands need Linux and root.
 """
 
 import argparse
-import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -140,7 +139,7 @@ class Bench:
         for optimizer, whole in self.unlimited.items():
             whole += [] if whole else [self._400m(optimizer)]
             forget(self.llama("400M"))
-            with control_group(1_300_000_000) as inside:
+            with harness.control_group(1_300_000_000) as inside:
                 held = self._400m(optimizer, memory=CEILING, before=inside)
             self._print_beside_unlimited({(optimizer, f"{CEILING}, no cache"): [held]})
 
@@ -204,21 +203,6 @@ def forget(folder: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@contextlib.contextmanager
-def control_group(limit_bytes: int) -> Iterator[list[str]]:
-    """Words to put before a command, so that its memory and its cached files share this limit."""
-    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    if "memory" not in own:
-        yield ["systemd-run", "--quiet", "--scope", f"--property=MemoryMax={limit_bytes}"]
-        return
-    (group := Path(f"/sys/fs/cgroup/memory{own['memory']}/atoll-{os.getpid()}")).mkdir()
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(limit_bytes))
-        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
-    finally:
-        group.rmdir()
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Training on a pool of two machines, each with one thread, 50 ms of round trip apart. Name the tables to measure.
 
 full: SmolLM2-360M in full at 10 Mbit/s. Each machine has memory for 60% of the training state, beside what Python and
-torch take. The baseline is one such machine, which offloads to its disk.
+torch take, and its page cache must fit in that too. The baseline is one such machine, which offloads to its disk.
 lora: SmolLM2-1.7B with LoRA at 1 Mbit/s, against an open link with exact activations.
 quality: the held-out loss of that run with int4 activations, which the evaluation has too, over that with exact ones.
 gap: the longest time between two steps when one of the two is killed, with LoRA and the weights on both disks.
@@ -15,7 +15,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -34,20 +34,24 @@ STATE_BYTES_PER_PARAMETER = 16
 
 
 @contextmanager
-def running(scratch: Path, num_machines: int, mbit: float | None, own: Record, **recipe: object) -> Iterator[Machines]:
-    """`own` holds the options that every machine is given."""
-    with (
-        tempfile.TemporaryDirectory(dir=scratch) as folder,
-        slow_link(mbit, 2, ROUND_TRIP_S) as network,
-        Machines(network, Path(folder)) as machines,
-    ):
+def running(
+    scratch: Path, num_machines: int, mbit: float | None, memory_mb: int | None, **recipe: object
+) -> Iterator[Machines]:
+    with ExitStack() as stack:
+        own: Record = {"threads": 1}
+        prefixes: list[list[str]] = [[], []]
+        if memory_mb:
+            own["memory"] = f"{memory_mb}MB"
+            prefixes = [stack.enter_context(harness.control_group(memory_mb * 10**6)) for _ in prefixes]
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+        network = stack.enter_context(slow_link(mbit, 2, ROUND_TRIP_S))
+        machines = stack.enter_context(Machines(network, Path(folder)))
         address = f"{network.addresses[0]}:{PORT}"
-        own = own | {"threads": 1}
         recipe |= {"dtype": "float32", "compile": "never"}
         pool = ["--pool", "--listen", address, "--min-islands", "2"] if num_machines > 1 else []
-        machines.start(0, harness.python("atoll", "train", *pool, out=machines.out(0), **own, **recipe))
+        machines.start(0, harness.python("atoll", "train", *pool, out=machines.out(0), **own, **recipe), prefixes[0])
         if num_machines > 1:
-            machines.start(1, harness.python("atoll", "train", join=address, out=machines.out(1), **own))
+            machines.start(1, harness.python("atoll", "train", join=address, out=machines.out(1), **own), prefixes[1])
         yield machines
 
 
@@ -70,11 +74,11 @@ def wait_until(machines: Machines, is_enough: Callable[[Run], object], host: int
 
 
 def timed(
-    args: argparse.Namespace, scratch: Path, count: int, mbit: float | None, own: Record, **recipe: object
+    args: argparse.Namespace, scratch: Path, count: int, mbit: float | None, memory_mb: int | None, **recipe: object
 ) -> Record:
     """The run is ended after the steps that are timed, since gathering its last checkpoint is no part of a step."""
     recipe |= {"data": args.data, "batch": args.batch, "seq_len": args.seq_len, "steps": 1000}
-    with running(scratch, count, mbit, own, **recipe) as machines:
+    with running(scratch, count, mbit, memory_mb, **recipe) as machines:
         run, peak_bytes = wait_until(machines, lambda run: len(run.steps) >= args.steps)
     print(*(event["message"] for event in run.events if event["kind"] in ("loaded", "stages", "risk")), sep="\n")
     steps = run.steps[: args.steps]
@@ -104,12 +108,12 @@ def print_against_first(found: dict[str, list[Record]]) -> None:
 def full(args: argparse.Namespace, scratch: Path, results: harness.Results) -> None:
     config = source.load_config(source.resolve(args.small_model), False)
     state_bytes = STATE_BYTES_PER_PARAMETER * source.empty_model(config, False).num_parameters()
-    own = {"memory": f"{round((0.6 * state_bytes + RUNTIME_BYTES) / 1e6)}MB"}
-    print(f"The state takes {state_bytes / 1e6:,.0f} MB, and each machine has --memory {own['memory']}.")
+    memory_mb = round((0.6 * state_bytes + RUNTIME_BYTES) / 1e6)
+    print(f"The state takes {state_bytes / 1e6:,.0f} MB, and each machine has --memory {memory_mb}MB.")
     contestants = {"one machine, offloading": 1, "a pool of two": 2}
     for repeat in range(args.repeats):
         for name, count in contestants.items():
-            measure = partial(timed, args, scratch, count, 10, own, model=args.small_model)
+            measure = partial(timed, args, scratch, count, 10, memory_mb, model=args.small_model)
             results.once(measure, table="full", contestant=name, repeat=repeat)
     print_against_first({name: results.select(table="full", contestant=name) for name in contestants})
 
@@ -118,7 +122,7 @@ def lora(args: argparse.Namespace, scratch: Path, results: harness.Results) -> N
     contestants = {"open link": (None, "fp32"), "1 Mbit/s": (1, "auto")}
     for repeat in range(args.repeats):
         for name, (mbit, codec) in contestants.items():
-            measure = partial(timed, args, scratch, 2, mbit, {}, model=args.large_model, lora=16, pool_codec=codec)
+            measure = partial(timed, args, scratch, 2, mbit, None, model=args.large_model, lora=16, pool_codec=codec)
             results.once(measure, table="lora", contestant=name, repeat=repeat)
     print_against_first({name: results.select(table="lora", contestant=name) for name in contestants})
 
@@ -126,7 +130,7 @@ def lora(args: argparse.Namespace, scratch: Path, results: harness.Results) -> N
 def quality(args: argparse.Namespace, scratch: Path, results: harness.Results) -> None:
     def measure(codec: str) -> Record:
         recipe = {"model": args.large_model, "lora": 16, "data": args.chats, "holdout": 8, "batch": 4, "lr": 1e-3}
-        with running(scratch, 2, None, {}, **recipe, steps=args.quality_steps, pool_codec=codec) as machines:
+        with running(scratch, 2, None, None, **recipe, steps=args.quality_steps, pool_codec=codec) as machines:
             run, _ = wait_until(machines, lambda run: len(run.evaluations) == 2)
         return {"before": run.evaluations[0]["eval_loss"], "after": run.evaluations[1]["eval_loss"]}
 
@@ -144,7 +148,7 @@ def gap(args: argparse.Namespace, scratch: Path, results: harness.Results) -> No
     def measure(victim: int) -> Record:
         recipe = {"model": args.gap_model, "lora": 16, "data": args.data, "batch": 4, "seq_len": 64, "steps": 1000}
         survivor = 1 - victim
-        with running(scratch, 2, None, {}, **recipe) as machines:
+        with running(scratch, 2, None, None, **recipe) as machines:
             before, _ = wait_until(machines, lambda run: len(run.steps) >= 4, survivor)
             step_s = statistics.median(b["time"] - a["time"] for a, b in pairwise(before.steps))
             time.sleep(step_s / 2)

@@ -5,7 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.codecs.activations import FORMATS, choose_format, decode_activations, encode_activations, payload_bytes
+from atoll.codecs.activations import (
+    FORMATS,
+    choose_format,
+    choose_training_format,
+    decode_activations,
+    encode_activations,
+    payload_bytes,
+)
 from atoll.core.errors import ProtocolError
 
 MAX_ERROR = {"fp32": 0.0, "bf16": 0.004, "int8": 0.012, "int4": 0.1}
@@ -155,6 +162,12 @@ def test_a_slower_link_gets_a_smaller_format():
     chosen = [choose_format(link, 1e6) for link in (math.inf, 6e6, 4e6, 2e6, 1e6, 1e3, 0)]
     assert chosen == ["fp32", "fp32", "bf16", "int8", "int4", "int4", "int4"]
     assert choose_format(0, 0) == "fp32"
+
+
+def test_training_on_a_slow_link_shortens_its_transfers_but_takes_int4_only_if_it_must():
+    chosen = [choose_training_format(link, 1e5) for link in (3e6, 1.5e6, 6e5, 2e5, 1e5)]
+    assert chosen == ["fp32", "bf16", "int8", "int8", "int4"]
+    assert choose_training_format(1e7, 1e6) == "fp32"
 
 
 @seeded

@@ -36,6 +36,10 @@ _MAX_LOAD = 0.8
 """The share of a link that a format may take."""
 _MAX_LOAD_TO_UPGRADE = 0.6
 """The same for a format more exact than the current one. The gap keeps noisy measurements from switching to and fro."""
+_BUBBLE_HEADROOM = 4
+"""With four micro-batches for each stage, a link at a fifth of its load makes a step a twentieth longer."""
+_FAST_LINK_BYTES_PER_S = 50e6 / 8
+"""Above it, a measured rate says as much about busy cores as about the link."""
 
 
 def encode_activations(values: Tensor, format: ActivationFormat) -> Tensor:
@@ -92,6 +96,17 @@ def choose_format(
         if values_per_s * _BITS_PER_VALUE[format] / 8 <= max_load * link_bytes_per_s:
             return format
     return FORMATS[-1]
+
+
+def choose_training_format(
+    link_bytes_per_s: float, values_per_s: float, current: ActivationFormat | None = None
+) -> ActivationFormat:
+    """While a step's pipeline fills and drains, no compute hides the transfers. Shortening them is worth up to int8."""
+    carried = choose_format(link_bytes_per_s, values_per_s, current)
+    if carried == "int4" or link_bytes_per_s >= _FAST_LINK_BYTES_PER_S:
+        return carried
+    quicker = choose_format(link_bytes_per_s, _BUBBLE_HEADROOM * values_per_s, current)
+    return "int8" if quicker == "int4" else quicker
 
 
 def _classify_tokens(values: Tensor) -> Tensor:

@@ -336,8 +336,8 @@ class LayoutOptions:
     pipeline (pp), context (cp) and expert (ep) parallelism, for at most 131,072 ranks. auto takes the planner's
     choice. By default, one process."""
     hardware: Text | None = None
-    """Hardware that --layout auto and atoll plan assume: a preset such as h100, a TOML file, or a probe's JSON. By
-    default, this machine."""
+    """Hardware that --layout auto, atoll plan and atoll data assume: a preset such as h100, a TOML file, or a probe's
+    JSON. By default, this machine."""
     overlap: ForTp[Literal["auto", "none", "tiles", "halves", "ladder"]] = "auto"
     """How tensor parallelism overlaps communication with compute: by tiles (T3), by two halves of a batch
     (TokenWeave), or by a model's Ladder residuals."""

@@ -86,13 +86,13 @@ class PoolRing:
 
     def codec(self, given: PoolCodec, values_per_s: float) -> "ActivationFormat":
         """The format under `--pool-codec`. `values_per_s` is what a stage would send if no link made it wait."""
-        from atoll.codecs.activations import choose_format
+        from atoll.codecs.activations import choose_training_format
 
         if given != "auto":
             return given
         if not self.hops:
             return "fp32"
-        return choose_format(min(hop.bytes_per_s for hop in self.hops), values_per_s)
+        return choose_training_format(min(hop.bytes_per_s for hop in self.hops), values_per_s)
 
     def send_s(self, codec: "ActivationFormat", tokens: float, hidden_size: int) -> list[float]:
         """For each hop, the time for which one payload occupies it."""

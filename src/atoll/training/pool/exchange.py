@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from atoll.codecs.activations import ActivationFormat, choose_format
+from atoll.codecs.activations import ActivationFormat, choose_training_format
 from atoll.core.units import bit_rate
 from atoll.net.collectives.link import Link
 from atoll.sync import reports
@@ -29,7 +29,8 @@ def activation_format(state: PoolState, ring: StageRing, bytes_per_s: float, tok
         return asked
     if len(ring.stages) == 1:
         return "fp32"
-    return choose_format(bytes_per_s, 2 * tokens_per_s * max(state.executor.meta_model.traits.widths), ring.format)
+    values_per_s = 2 * tokens_per_s * max(state.executor.meta_model.traits.widths)
+    return choose_training_format(bytes_per_s, values_per_s, ring.format)
 
 
 class PoolExchange(Exchange):

@@ -222,8 +222,16 @@ class StageRing:
         origins = set(self.stages[0].holders)
         # By origin and number: the rank that a micro-batch came from, and its pass.
         awaiting: dict[tuple[int, int], tuple[int, StagePass]] = {}
+        gradients: deque[tuple[Backward, int, StagePass]] = deque()
         while origins:
-            sender, message, body = self._topic.receive(check)
+            # Forward passes come first, or a step's last micro-batch would go round the ring alone.
+            received = self._topic.poll() if gradients else self._topic.receive(check)
+            if received is None:
+                backward, previous, stage_pass = gradients.popleft()
+                self._backward(stage_pass, check)
+                self._send(previous, backward, stage_pass)
+                continue
+            sender, message, body = received
             match message:
                 case Forward(number, route) if len(route) == len(self.stages) and route[0] in origins:
                     stage_pass = self._forward(position, message, body, check)
@@ -232,8 +240,7 @@ class StageRing:
                 case Backward(origin, number) if (origin, number) in awaiting:
                     previous, stage_pass = awaiting.pop((origin, number))
                     self._take(stage_pass, body, stage_pass.activations.value.shape[-1])
-                    self._backward(stage_pass, check)
-                    self._send(previous, message, stage_pass)
+                    gradients.append((message, previous, stage_pass))
                 case Done() if sender in origins:
                     origins.remove(sender)
                 case _:
