@@ -17,7 +17,7 @@ from atoll.core.files import replace_folder
 from atoll.net.collectives.topics import Topic
 from atoll.training.pool.stage_store import StageStore, is_stage_name
 
-MAX_CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_BYTES = 16 << 20
 _MIN_CHUNK_BYTES = 16 << 10
 _CHUNK_S = 0.2
 """How long a chunk should take on the link, which is the longest that it holds up a micro-batch."""
@@ -71,6 +71,8 @@ class StageMirror:
         self._on_arrival = on_arrival
         self.bytes_per_s = float(_MIN_CHUNK_BYTES)
         """Of the slowest link."""
+        self._achieved_bytes_per_s = 0.0
+        """Of the last chunk. A long round trip makes small messages understate a link, so chunks grow by this."""
         self._failure: Exception | None = None
         self._transfers: SimpleQueue[_Transfer] = SimpleQueue()
         self._last: _Transfer | None = None
@@ -131,7 +133,11 @@ class StageMirror:
                     while not self._acks.acquire(timeout=_POLL_S):
                         if self._closed.is_set():
                             return
-                if not transfer.is_urgent and self._closed.wait(min(time.perf_counter() - start, 2 * _CHUNK_S)):
+                seconds = time.perf_counter() - start
+                if len(body) < self._chunk_bytes(len(transfer.targets)) // 2:
+                    continue  # Its time was mostly the round trip, during which the link was free.
+                self._achieved_bytes_per_s = len(body) * len(transfer.targets) / seconds
+                if not transfer.is_urgent and self._closed.wait(min(seconds, 2 * _CHUNK_S)):
                     return
             transfer.done.set()
 
@@ -143,7 +149,8 @@ class StageMirror:
         yield End(transfer.name), torch.empty(0, dtype=torch.uint8)
 
     def _chunk_bytes(self, num_targets: int) -> int:
-        return int(min(max(self.bytes_per_s * _CHUNK_S / num_targets, _MIN_CHUNK_BYTES), MAX_CHUNK_BYTES))
+        bytes_per_s = max(self.bytes_per_s, self._achieved_bytes_per_s)
+        return int(min(max(bytes_per_s * _CHUNK_S / num_targets, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES))
 
     def _receive_all(self) -> None:
         with self._dropping_the_rest():
