@@ -34,7 +34,9 @@ _QUICK_S = 1.0
 _QUICK_MIRROR_S = 0.02
 _QUICK_MIRROR_SHARE = 0.05
 """Likewise for the adapters, in seconds or as a share of a step. A loss then repeats no step."""
-_MAX_SAVING_SHARE = 0.1
+_MAX_CPU_SHARE = 0.1
+_MAX_DISK_SHARE = 0.5
+"""Of the time, for saving the adapters between checkpoints."""
 _IS_CHECKPOINT = "is_checkpoint"
 _ISLAND = "island"
 _UNITS = "units"
@@ -191,7 +193,8 @@ class PoolCheckpoints(CheckpointManager):
             self._saver.wait()
             generation.mirror.wait(generation.check)
         elif not is_checkpoint:
-            self._next_mirror_at = time.monotonic() + self._saver.writing_s / _MAX_SAVING_SHARE
+            rest_s = max(self._saver.cpu_s / _MAX_CPU_SHARE, self._saver.writing_s / _MAX_DISK_SHARE)
+            self._next_mirror_at = time.monotonic() + rest_s
 
     def before_departure(self) -> None:
         """Where the links are fast enough, the islands that stay get all of this step."""

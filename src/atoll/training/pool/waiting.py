@@ -12,7 +12,7 @@ from atoll.net.transport.listener import OnEvent
 from atoll.training.pool.recovery import Copies, Version, lost_work
 
 _POLL_S = 0.2
-MIN_WAIT_S = 5.0
+_MIN_WAIT_S = 15.0
 """Less training than this is repeated at once, since no machine returns sooner."""
 
 
@@ -52,7 +52,7 @@ class PoolWait:
             f"The islands here lack a stage of every step after {version.step:,}. Waiting up to {duration(lost_s)} for "
             f"the lost island to return, which is as long as repeating {num_steps:,} steps would take."
         )
-        if may_return and lost_s > MIN_WAIT_S and self.until_regroup(link, message, lost_s):
+        if may_return and lost_s > _MIN_WAIT_S and self.until_regroup(link, message, lost_s):
             return True
         if num_steps:
             message = f"Going back to step {version.step:,}, the last of which every stage has a copy."
