@@ -28,7 +28,8 @@ def main() -> None:
         recipe |= {"batch": 4, "optimizer": "sgd", "lr": 0.01, **ENDLESS}
         if args.pool == "lora":
             recipe["lora"] = 4
-        flags = harness.python("atoll", sync="exact", checkpoint_every=100, **recipe)[3:]
+        checkpoint_every = 5 if args.pool == "full" else 100  # Such a pool goes back to its last checkpoint.
+        flags = harness.python("atoll", sync="exact", checkpoint_every=checkpoint_every, **recipe)[3:]
         if args.pool:
             flags += ["--pool", "--pool-codec", "fp32"]
         counts, gathering_s, run = soak(folder, flags, args.faults, args.seed)

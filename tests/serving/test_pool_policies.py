@@ -6,8 +6,8 @@ import pytest
 
 from atoll.serving.messages import EngineReport, RequestUpdate, SamplingParams
 from atoll.serving.pool.link_codec import FormatChooser
-from atoll.serving.pool.messages import LinkSpeed, MachineReport
-from atoll.serving.pool.split import Machine, Splitter
+from atoll.serving.pool.messages import MachineReport, MeasuredLink
+from atoll.serving.pool.split import ServingMachine, Splitter
 from atoll.serving.router import NoReplica, RoutedReplica, RoutedRequest, Router
 from atoll.serving.runner.shard_memory import ModelBytes
 
@@ -19,8 +19,8 @@ def splitter(num_blocks=20, cache_bytes_per_token=1000):
 
 
 def machine(number, memory_gb, speed=1.0, bytes_per_weight=2):
-    link = LinkSpeed(0.05, 1e6) if number else LinkSpeed(0, math.inf)
-    return Machine(number, MachineReport(int(memory_gb * GB), bytes_per_weight, speed), link)
+    link = MeasuredLink(0.05, 1e6) if number else MeasuredLink(0, math.inf)
+    return ServingMachine(number, MachineReport(int(memory_gb * GB), bytes_per_weight, speed), link)
 
 
 def test_stages_follow_speed_as_far_as_memory_allows():
@@ -58,7 +58,7 @@ def test_auto_stays_exact_until_the_link_would_hold_up_the_stages():
     def prefill_format(chooser):
         return chooser.choose(512 * 2048, compute_s=2, has_prefill=True)
 
-    choosers = [FormatChooser("auto", LinkSpeed(0.05, mbit * 1e6 / 8)) for mbit in (100, 10, 1)]
+    choosers = [FormatChooser("auto", MeasuredLink(0.05, mbit * 1e6 / 8)) for mbit in (100, 10, 1)]
     assert [prefill_format(chooser) for chooser in choosers][::2] == ["fp32", "int4"]
     assert prefill_format(choosers[1]) in ("bf16", "int8")
     assert choosers[1].choose(2048, compute_s=0.1, has_prefill=False) == "fp32"

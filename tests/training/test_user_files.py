@@ -17,7 +17,7 @@ from atoll.core.owned_files import RECORD
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import ReadOptions, prepare
 from atoll.models.loading.presets import byte_tokenizer
-from atoll.net.meeting import Unreachable
+from atoll.net.rendezvous import Unreachable
 
 STORED = Path(__file__).parent / "stored"
 

@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import sections
-from atoll.config.meeting import fill_in_relay_role
 from atoll.config.options import STRICT, Count, Seconds, SmallCount, Sources, Text, make
+from atoll.config.rendezvous import fill_in_relay_role
 from atoll.config.scopes import option_names
 from atoll.config.train import TrainConfig
 

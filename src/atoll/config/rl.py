@@ -8,9 +8,9 @@ from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
 from atoll.config.layout import Degrees
-from atoll.config.meeting import fill_in_relay_role
 from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, listed, make
 from atoll.config.pool import TrainingPoolOptions
+from atoll.config.rendezvous import fill_in_relay_role
 from atoll.config.scopes import ForWorkers, Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS, IslandCount, LayoutText, Schedule, SeqLen
 from atoll.config.stored_order import RL_ORDER

@@ -8,9 +8,9 @@ from pydantic.dataclasses import dataclass
 from tyro.conf import DisallowNone
 
 from atoll.config import combinations, sections
-from atoll.config.meeting import ANY_LOCAL_PORT, fill_in_relay_role
 from atoll.config.options import STRICT, Count, NotNegative, Positive, Seconds, Size, SmallCount, Text
 from atoll.config.pool import PoolOptions
+from atoll.config.rendezvous import ANY_LOCAL_PORT, fill_in_relay_role
 from atoll.config.scopes import FromServer, Scope, options_marked
 from atoll.config.sections import LayoutText
 

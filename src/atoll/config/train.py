@@ -10,11 +10,11 @@ from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
-from atoll.config.meeting import fill_in_relay_role
 from atoll.config.mix import check_weights
 from atoll.config.options import FORMAT, STRICT, flag, listed
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
 from atoll.config.pool import TrainingPoolOptions
+from atoll.config.rendezvous import fill_in_relay_role
 from atoll.config.scopes import Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS
 from atoll.config.stored_order import TRAIN_ORDER, in_order

@@ -17,7 +17,7 @@ _MOSTLY_WAITING = 0.6
 """If even the slowest stage computes for less than this share of a step, its speed is not what limits the run."""
 
 
-class HeldStage(Struct, frozen=True):
+class LoggedStage(Struct, frozen=True):
     blocks: tuple[Count, Count]
     """The first block, and the one after the last."""
     holders: Annotated[tuple[Name, ...], Meta(min_length=1)]
@@ -27,7 +27,7 @@ class HeldStage(Struct, frozen=True):
 
 class _StagesEvent(Struct):
     step: Count
-    stages: Annotated[list[HeldStage], Meta(min_length=1)]
+    stages: Annotated[list[LoggedStage], Meta(min_length=1)]
 
 
 class _MetricsLine(Struct, gc=False):
@@ -41,7 +41,7 @@ class Placement:
     """The stages from one change to the next."""
 
     after_step: int
-    stages: list[HeldStage]
+    stages: list[LoggedStage]
     busy_by_step: dict[int, dict[str, float]] = field(default_factory=dict)
     """The share of each step that each holder spent computing."""
     codec_by_step: dict[int, str] = field(default_factory=dict)

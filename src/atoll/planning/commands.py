@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from atoll.config.meeting import RELAY
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
+from atoll.config.rendezvous import RELAY
 from atoll.config.train import TrainConfig
 from atoll.diagnose.report.units import count
 from atoll.models.loading.preset_shapes import PRESETS

@@ -16,10 +16,10 @@ from atoll.core.device import pick_device, use_threads
 from atoll.core.text import printable
 from atoll.diagnose.probe_results import ProbedIsland, ProbeResult
 from atoll.net import address as addresses
-from atoll.net.meeting import join_addresses
 from atoll.net.membership.contact import default_name
 from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import check_island_name
+from atoll.net.rendezvous import join_addresses
 from atoll.net.transport.token import given_token, listener_token
 from atoll.probe.advice import advise
 from atoll.probe.allocation import DeviceAllocation

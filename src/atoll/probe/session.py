@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from atoll.core.errors import PeerLost, UserError, describe
 from atoll.diagnose.probe_results import ProbeResult
 from atoll.net import address as addresses
-from atoll.net.meeting import Presence, relay_advice, retry_pause_s
 from atoll.net.membership.contact import listen_near
 from atoll.net.relay.registration import RelayRegistration
+from atoll.net.rendezvous import Presence, relay_advice, retry_pause_s
 from atoll.net.transport.channel import Channel, PeerLeft
 from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import Listener, OnEvent

@@ -9,9 +9,9 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
-from atoll.net.meeting import join_addresses
 from atoll.net.membership.contact import default_name
 from atoll.net.messages import check_island_name
+from atoll.net.rendezvous import join_addresses
 from atoll.net.transport.token import given_token
 from atoll.reinforcement.task import RlTask
 from atoll.reinforcement.worker_pool import engine_config

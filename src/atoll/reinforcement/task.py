@@ -15,8 +15,8 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.net import address as addresses
-from atoll.net.meeting import Presence
 from atoll.net.membership.fleet import Fleet
+from atoll.net.rendezvous import Presence
 from atoll.net.transport.token import listener_token
 from atoll.reinforcement.controller import RolloutController
 from atoll.reinforcement.functions import FunctionPool

@@ -20,12 +20,12 @@ from atoll.core.errors import ProtocolError, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.mailbox import Mailbox
-from atoll.net.meeting import Presence, as_seen_on
 from atoll.net.membership.known_addresses import KnownAddresses
 from atoll.net.membership.peer import RELAYED, ControlConnection, Peer, PeerPath
 from atoll.net.membership.state_machine import new_id
 from atoll.net.relay.client import RelayAddress
 from atoll.net.relay.outage import RelayContact
+from atoll.net.rendezvous import Presence, as_seen_on
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import HANDSHAKE_S, dial
 from atoll.net.transport.listener import Listener, OnEvent

@@ -12,8 +12,8 @@ from atoll.core.errors import PeerLost, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.files.fetcher import FetchResult, FileFetcher
-from atoll.net.meeting import Unreachable, as_seen_on, relay_advice, retry_pause_s
 from atoll.net.relay.client import RelayAddress
+from atoll.net.rendezvous import Unreachable, as_seen_on, relay_advice, retry_pause_s
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import OnEvent

@@ -16,7 +16,7 @@ from atoll.core.output import best_effort, say_from_handler
 from atoll.core.progress import ProgressDisplay
 from atoll.core.signals import is_forceful, on_signals
 from atoll.net import address as addresses
-from atoll.net.meeting import Presence, join_addresses
+from atoll.net.rendezvous import Presence, join_addresses
 from atoll.net.transport.token import given_token
 from atoll.net.waiting import start
 from atoll.serving.api.access import AccessControl

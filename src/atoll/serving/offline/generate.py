@@ -21,7 +21,7 @@ from atoll.core.seeds import derive
 from atoll.data.schemas import ColumnMapping
 from atoll.models.loading import hub, source
 from atoll.net import address as addresses
-from atoll.net.meeting import Presence
+from atoll.net.rendezvous import Presence
 from atoll.net.transport.token import listener_token
 from atoll.serving.detokenizer import TextDelta, TextStream, TextStreamFactory
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config

@@ -28,7 +28,7 @@ from atoll.serving.pool.messages import (
     StopPipeline,
     ToEngine,
 )
-from atoll.serving.pool.split import Machine, Split, Splitter, pipeline_link
+from atoll.serving.pool.split import ServingMachine, Split, Splitter, pipeline_link
 from atoll.serving.pool.weights import describe_blocks
 from atoll.serving.router import RoutedReplica, Router
 
@@ -38,7 +38,7 @@ Send = Callable[[EngineMessage], None]
 
 @dataclass(frozen=True)
 class _Member:
-    machine: Machine
+    machine: ServingMachine
     name: str
     send: Send
 
@@ -75,7 +75,7 @@ class PoolCoordinator:
         """Those that the machines present should form."""
         self._is_closed = False
 
-    def add_machine(self, machine: Machine, name: str, send: Send) -> None:
+    def add_machine(self, machine: ServingMachine, name: str, send: Send) -> None:
         with self._lock:
             if self._is_closed:
                 return
@@ -198,7 +198,7 @@ class PoolCoordinator:
             for machine_id in pipeline.split.machines
         )
 
-    def _describe_wait(self, machines: list[Machine]) -> str:
+    def _describe_wait(self, machines: list[ServingMachine]) -> str:
         needed_mb = math.ceil(self._splitter.needed_bytes / 1e6)
         missing_mb = math.ceil(self._splitter.missing_bytes(machines) / 1e6)
         present = "this machine lacks" if len(machines) == 1 else f"the {len(machines)} machines present lack"

@@ -14,7 +14,7 @@ from atoll.serving.model_info import ModelInfo
 from atoll.serving.pool.measure import measure_machine
 from atoll.serving.pool.member import PoolMember
 from atoll.serving.pool.messages import Echo, LoadStage, PoolOffer
-from atoll.serving.pool.weights import DownloadedWeights, LocalWeights, StageWeights, describe_blocks
+from atoll.serving.pool.weights import BlockWeightSource, DownloadedWeights, LocalWeights, describe_blocks
 from atoll.serving.replica import ReplicaPosition, Say, ServingReplica
 from atoll.serving.runner.loading import open_serving_weights
 from atoll.serving.workers.channel import WorkerChannel
@@ -39,7 +39,7 @@ class PoolJoiner:
         model_info = ModelInfo(config, folder)
         self._replica = ServingReplica(config, model_info, ReplicaPosition(), False, say, is_pooled=True)
         self._replica.load_draft()
-        self._weights: StageWeights
+        self._weights: BlockWeightSource
         if config.model and [path.name for path in source.weight_files(folder)] == offer.weight_files:
             self._weights = LocalWeights(self._resources.enter_context(open_serving_weights(config, folder)))
         else:

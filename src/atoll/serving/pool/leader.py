@@ -25,8 +25,8 @@ from atoll.serving.model_info import ModelInfo
 from atoll.serving.pool.coordinator import PoolCoordinator
 from atoll.serving.pool.measure import measure_link, measure_machine
 from atoll.serving.pool.member import PoolMember
-from atoll.serving.pool.messages import DECODER, LinkSpeed, MachineReport, PoolOffer
-from atoll.serving.pool.split import SERVER, Machine, Splitter
+from atoll.serving.pool.messages import DECODER, MachineReport, MeasuredLink, PoolOffer
+from atoll.serving.pool.split import SERVER, ServingMachine, Splitter
 from atoll.serving.pool.weights import LocalWeights, PartServer
 from atoll.serving.replica import ReplicaPosition, Say, ServingReplica
 from atoll.serving.router import Router
@@ -40,7 +40,7 @@ _DEFAULT_DRAFT_TOKENS = 7
 _MIN_CACHE_TOKENS = 1024
 _WANTED_CACHE_TOKENS = 8192
 """Without --context and --cache-tokens, a split leaves room for a KV cache between these sizes."""
-_NO_LINK = LinkSpeed(0.0, math.inf)
+_NO_LINK = MeasuredLink(0.0, math.inf)
 
 
 class PoolLeader:
@@ -85,7 +85,7 @@ class PoolLeader:
         self._resources.callback(self._coordinator.close)
         send = partial(self._coordinator.on_message, SERVER)
         self._member = PoolMember(replica, LocalWeights(self._weights), self._codec, send)
-        self._coordinator.add_machine(Machine(SERVER, report, _NO_LINK), "the server", self._member.deliver)
+        self._coordinator.add_machine(ServingMachine(SERVER, report, _NO_LINK), "the server", self._member.deliver)
         self._is_loaded.set()
 
     def accept_joiners(self, token: str, protocol: WireProtocol, port: socket.socket | None = None) -> Listener:
@@ -160,7 +160,7 @@ class PoolLeader:
             f"and a link of {link.bytes_per_s * 8 / 1e6:,.1f} Mbit/s "
             f"with a round trip of {link.round_trip_s * 1e3:,.0f} ms."
         )
-        self._coordinator.add_machine(Machine(machine_id, report, link), name, channel.send)
+        self._coordinator.add_machine(ServingMachine(machine_id, report, link), name, channel.send)
         try:
             while True:
                 self._coordinator.on_message(machine_id, channel.receive()[0])

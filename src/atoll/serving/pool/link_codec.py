@@ -7,7 +7,7 @@ from torch import Tensor
 
 from atoll.codecs.activations import ActivationFormat, choose_format, decode_activations, encode_activations
 from atoll.config.pool import PoolCodec
-from atoll.serving.pool.messages import LinkSpeed, PipelineStep
+from atoll.serving.pool.messages import MeasuredLink, PipelineStep
 
 _MIN_STEP_S = 0.05
 """A step may always spend about this long on a link, so a fast stage on a fair link stays exact."""
@@ -28,7 +28,7 @@ def unpack(step: PipelineStep) -> Tensor:
 class FormatChooser:
     """`auto` takes the most exact format whose transfer keeps up with the stage that computes it."""
 
-    def __init__(self, codec: PoolCodec, link: LinkSpeed) -> None:
+    def __init__(self, codec: PoolCodec, link: MeasuredLink) -> None:
         self._codec = codec
         self._round_trip_s = link.round_trip_s
         self._bandwidths = deque([link.bytes_per_s], _NUM_TIMINGS)

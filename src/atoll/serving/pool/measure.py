@@ -8,7 +8,7 @@ import torch
 from atoll.config.serve import EngineConfig
 from atoll.kernels.base import Backend, WeightFormat
 from atoll.net.link_timing import grow_transfer, without_latency
-from atoll.serving.pool.messages import Echo, LinkSpeed, MachineReport, PoolOffer
+from atoll.serving.pool.messages import Echo, MachineReport, MeasuredLink, PoolOffer
 from atoll.serving.runner.budget import available_bytes
 from atoll.serving.runner.stored_weight import StoredWeight
 from atoll.serving.workers.channel import WorkerChannel
@@ -34,7 +34,7 @@ def measure_machine(config: EngineConfig, backend: Backend, offer: PoolOffer) ->
     return MachineReport(memory_bytes, bytes_per_weight, weights_per_s)
 
 
-def measure_link(channel: WorkerChannel) -> LinkSpeed:
+def measure_link(channel: WorkerChannel) -> MeasuredLink:
     """On the server. The bandwidth is the harmonic mean of both directions, since activations take both."""
 
     def time_echo(num_bytes: int) -> float:
@@ -46,7 +46,7 @@ def measure_link(channel: WorkerChannel) -> LinkSpeed:
     round_trip_s = min(time_echo(0) for _ in range(_NUM_PINGS))
     num_bytes, seconds = grow_transfer(time_echo, _FIRST_ECHO_BYTES, _MAX_ECHO_BYTES, _LONG_ECHO_S + round_trip_s)
     seconds = min(seconds, time_echo(num_bytes))  # TCP's window has grown by now.
-    return LinkSpeed(round_trip_s, 2 * num_bytes / without_latency(seconds, round_trip_s))
+    return MeasuredLink(round_trip_s, 2 * num_bytes / without_latency(seconds, round_trip_s))
 
 
 @torch.no_grad()

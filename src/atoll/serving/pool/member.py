@@ -37,7 +37,7 @@ from atoll.serving.pool.messages import (
     ToEngine,
 )
 from atoll.serving.pool.runner import PoolRunner
-from atoll.serving.pool.weights import StageWeights
+from atoll.serving.pool.weights import BlockWeightSource
 from atoll.serving.replica import ServingReplica
 from atoll.serving.runner.stage import SingleRank
 
@@ -48,7 +48,11 @@ class PoolMember:
     """One thread calls `run`, which does all the computing. Any thread may call `deliver` and `stop`."""
 
     def __init__(
-        self, replica: ServingReplica, weights: StageWeights, codec: PoolCodec, send: Callable[[EngineMessage], None]
+        self,
+        replica: ServingReplica,
+        weights: BlockWeightSource,
+        codec: PoolCodec,
+        send: Callable[[EngineMessage], None],
     ) -> None:
         self._replica = replica
         self._weights = weights

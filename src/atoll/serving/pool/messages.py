@@ -30,7 +30,7 @@ class PoolOffer(Struct, frozen=True):
     num_block_weights: _Count
 
 
-class LinkSpeed(Struct, frozen=True):
+class MeasuredLink(Struct, frozen=True):
     round_trip_s: float
     bytes_per_s: float
 
@@ -88,7 +88,7 @@ class StageLoaded(EngineMessage, frozen=True):
 class StartPipeline(EngineMessage, frozen=True):
     pipeline: int
     num_blocks: _Count
-    link: LinkSpeed
+    link: MeasuredLink
     """The latency of all hops around the pipeline, and the bandwidth of the slowest."""
 
 

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from atoll.parallel.pool.placement import ModelCosts, PoolMachine, Stage, missing_bytes, place
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
-from atoll.serving.pool.messages import LinkSpeed, MachineReport
+from atoll.serving.pool.messages import MachineReport, MeasuredLink
 from atoll.serving.runner.budget import MIN_CACHE_BYTES, MIN_SPARE_SHARE
 from atoll.serving.runner.shard_memory import ModelBytes
 
@@ -18,10 +18,10 @@ _SLACK_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class Machine:
+class ServingMachine:
     id: int
     report: MachineReport
-    link: LinkSpeed
+    link: MeasuredLink
     """To the server."""
 
 
@@ -51,10 +51,10 @@ class Splitter:
         costs = self._costs(self._cache_sizes[-1])
         return costs.ends_bytes + sum(costs.block_bytes)
 
-    def missing_bytes(self, machines: Sequence[Machine]) -> int:
+    def missing_bytes(self, machines: Sequence[ServingMachine]) -> int:
         return missing_bytes([self._as_placed(machine) for machine in machines], self._costs(self._cache_sizes[-1]))
 
-    def split(self, machines: Sequence[Machine], previous: Sequence[Split] = ()) -> list[Split]:
+    def split(self, machines: Sequence[ServingMachine], previous: Sequence[Split] = ()) -> list[Split]:
         """As many pipelines as the machines can hold, which may be none. `machines` are in the order of their arrival.
 
         A machine that is left over takes part of the slowest pipeline. A previous pipeline that keeps its machines
@@ -81,10 +81,10 @@ class Splitter:
             splits.append(closest if closest and ids == set(closest.machines) else self._cut(group, closest))
         return splits
 
-    def _fill_groups(self, machines: Sequence[Machine]) -> list[list[Machine]]:
+    def _fill_groups(self, machines: Sequence[ServingMachine]) -> list[list[ServingMachine]]:
         """Takes machines in turn, and closes a group as soon as it holds the model."""
         groups = []
-        group: list[Machine] = []
+        group: list[ServingMachine] = []
         for machine in machines:
             group.append(machine)
             if not self.missing_bytes(group):
@@ -92,7 +92,7 @@ class Splitter:
                 group = []
         return groups
 
-    def _cut(self, group: list[Machine], previous: Split | None) -> Split:
+    def _cut(self, group: list[ServingMachine], previous: Split | None) -> Split:
         machines = [self._as_placed(machine) for machine in group]
         positions = {machine.id: position for position, machine in enumerate(group)}
         links = [[_byte_s(source) + _byte_s(target) for target in group] for source in group]
@@ -121,7 +121,7 @@ class Splitter:
         ends_bytes = with_spare(model.head, table_bytes) + model.logits + block_bytes[0]
         return ModelCosts(block_bytes[1:], model.blocks[1:], ends_bytes, model.head + model.blocks[0])
 
-    def _as_placed(self, machine: Machine) -> PoolMachine:
+    def _as_placed(self, machine: ServingMachine) -> PoolMachine:
         report = machine.report
         memory_bytes = max(report.memory_bytes - self._model.every_stage - MIN_CACHE_BYTES - _SLACK_BYTES, 0)
         # Kernels with a wider format hold fewer blocks. A narrower one gains nothing in the KV cache.
@@ -130,23 +130,23 @@ class Splitter:
         )
 
 
-def pipeline_link(machines: Sequence[Machine]) -> LinkSpeed:
+def pipeline_link(machines: Sequence[ServingMachine]) -> MeasuredLink:
     """All hops pass through the server, so a step takes each stage's link there and back."""
-    return LinkSpeed(
+    return MeasuredLink(
         sum(machine.link.round_trip_s for machine in machines), min(machine.link.bytes_per_s for machine in machines)
     )
 
 
-def _ungrouped(machines: Sequence[Machine], groups: list[list[Machine]]) -> list[Machine]:
+def _ungrouped(machines: Sequence[ServingMachine], groups: list[list[ServingMachine]]) -> list[ServingMachine]:
     grouped = {machine.id for group in groups for machine in group}
     return [machine for machine in machines if machine.id not in grouped]
 
 
-def _total_speed(group: list[Machine]) -> float:
+def _total_speed(group: list[ServingMachine]) -> float:
     return sum(machine.report.weights_per_s for machine in group)
 
 
-def _byte_s(machine: Machine) -> float:
+def _byte_s(machine: ServingMachine) -> float:
     return 1 / machine.link.bytes_per_s
 
 

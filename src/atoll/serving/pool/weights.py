@@ -31,7 +31,7 @@ _ENDS = "ends"
 _CHUNK_TIMEOUT_S = 120.0
 
 
-class StageWeights(Protocol):
+class BlockWeightSource(Protocol):
     def fetch(self, place: StagePlace, is_wanted: Callable[[], bool]) -> None:
         """Returns once the stage's weights are on this machine, or are no longer wanted."""
 

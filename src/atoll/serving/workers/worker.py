@@ -13,8 +13,8 @@ from atoll.config.serve import EngineConfig
 from atoll.core.device import release_memory, side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError, describe
 from atoll.net.collectives.nccl import gpu_id
-from atoll.net.meeting import dial_any
 from atoll.net.messages import FileOffer, JoinQuery
+from atoll.net.rendezvous import dial_any
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 from atoll.serving.engine import Engine
 from atoll.serving.messages import Cancel, FollowTrainer, Request, SetAdapter, SetWeights, SwapWeights, WeightChange

@@ -13,10 +13,10 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.net import address as addresses
-from atoll.net.meeting import Unreachable, join_addresses
 from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import Contact, default_name, listen_near
 from atoll.net.messages import JoinQuery, check_island_name
+from atoll.net.rendezvous import Unreachable, join_addresses
 from atoll.net.transport.token import given_token, keep_for_port, kept_token
 from atoll.scoring.prompts import load_prompts
 from atoll.training.artifacts.quantized_base import with_quantized_base

@@ -31,15 +31,15 @@ class Chunk(Struct, tag=True):
     file: str
 
 
-class End(Struct, tag=True):
+class CopyEnd(Struct, tag=True):
     name: str
 
 
-class Ack(Struct, tag=True):
+class ChunkAck(Struct, tag=True):
     """The last message has been written to the disk."""
 
 
-MirrorMessage = Chunk | End | Ack
+MirrorMessage = Chunk | CopyEnd | ChunkAck
 
 
 @dataclass
@@ -146,7 +146,7 @@ class StageMirror:
             with path.open("rb") as file:
                 while data := file.read(self._chunk_bytes(len(transfer.targets))):
                     yield Chunk(transfer.name, path.name), torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        yield End(transfer.name), torch.empty(0, dtype=torch.uint8)
+        yield CopyEnd(transfer.name), torch.empty(0, dtype=torch.uint8)
 
     def _chunk_bytes(self, num_targets: int) -> int:
         bytes_per_s = max(self.bytes_per_s, self._achieved_bytes_per_s)
@@ -159,14 +159,14 @@ class StageMirror:
                 if received is None:
                     continue
                 match received.message:
-                    case Ack():
+                    case ChunkAck():
                         self._acks.release()
                     case Chunk() as chunk:
                         self._write(received.sender, chunk, received.body)
-                        self._topic.post([received.sender], Ack())
-                    case End(name):
+                        self._topic.post([received.sender], ChunkAck())
+                    case CopyEnd(name):
                         self._finish(received.sender, name)
-                        self._topic.post([received.sender], Ack())
+                        self._topic.post([received.sender], ChunkAck())
 
     def _write(self, sender: int, chunk: Chunk, body: torch.Tensor) -> None:
         if not (is_stage_name(chunk.name) and FILE_NAME.fullmatch(chunk.file)):

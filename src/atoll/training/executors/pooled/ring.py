@@ -45,7 +45,7 @@ class Forward(Struct, tag=True):
     lora_dropout_seed: int | None
 
 
-class Output(Struct, tag=True):
+class LastOutput(Struct, tag=True):
     """Its body is the last block's output."""
 
     number: int
@@ -62,7 +62,7 @@ class Done(Struct, tag=True):
     """All of the sender's micro-batches have come back, and no more follow for now."""
 
 
-RingMessage = Forward | Output | Backward | Done
+RingMessage = Forward | LastOutput | Backward | Done
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class StageRing:
 
     def _accept(self, window: _Window, received: Received[RingMessage]) -> None:
         match received.message:
-            case Output(number) if number in window.in_flight:
+            case LastOutput(number) if number in window.in_flight:
                 self._take(window.in_flight[number].stage_pass, received.body, self._widths[-1])
                 window.outputs.append(number)
             case Backward(_, number) if number in window.in_flight:
@@ -257,7 +257,7 @@ class StageRing:
         if position + 1 < len(message.route):
             self._send(message.route[position + 1], message, stage_pass)
         else:
-            self._send(message.route[0], Output(message.number), stage_pass)
+            self._send(message.route[0], LastOutput(message.number), stage_pass)
         return stage_pass
 
     def _backward(self, stage_pass: StagePass, check: Check) -> None:

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
-from atoll.config.meeting import LAN, RELAY
+from atoll.config.rendezvous import LAN, RELAY
 from atoll.core.errors import UserError, describe
 from atoll.net import address as addresses
 from atoll.net import lan

@@ -13,9 +13,9 @@ import probe_cues
 import pytest
 from families import save_model
 from faults import hide_model_path, hold_at
-from meeting_cues import search_briefly, stay_unannounced
 from namespaces import behind_routers, slow_link
 from processes import Process, as_flags, column, events, lines, on_host, until
+from rendezvous_cues import search_briefly, stay_unannounced
 from results import assert_matches, wait
 from rollouts import REWARDS, groups_of, write_rows
 from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, stock_model

@@ -1,4 +1,4 @@
-"""The parts of meeting that do no I/O: the relay's messages and limits, waiting for it, announcements and options."""
+"""Rendezvous without I/O: the relay's messages and limits, waiting for it, announcements and options."""
 
 from contextlib import suppress
 
@@ -14,11 +14,11 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.net import lan
 from atoll.net.lan import LanRecord
-from atoll.net.meeting import join_addresses
 from atoll.net.relay import outage, protocol
 from atoll.net.relay.client import RelayAddress
 from atoll.net.relay.limits import RelayLimits, TokenBucket
 from atoll.net.relay.outage import RelayContact, RelayOutage
+from atoll.net.rendezvous import join_addresses
 
 TOKEN = "a secret for tests"
 CHALLENGE = protocol.Challenge(bytes(protocol.NONCE_BYTES))

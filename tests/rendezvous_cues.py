@@ -2,11 +2,11 @@
 
 import os
 
-from atoll.net import meeting
+from atoll.net import rendezvous
 
 
 def search_briefly():
-    meeting.SEARCH_S = 2.0
+    rendezvous.SEARCH_S = 2.0
 
 
 def stay_unannounced():
