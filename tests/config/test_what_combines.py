@@ -14,6 +14,7 @@ from atoll.preflight import check_training
 EXAMPLES = {
     combinations.LAYOUT: [{"layout": "fsdp=2"}],
     combinations.MEMORY: [{"memory": "4GB"}],
+    combinations.POOL: [{"pool": True}],
     combinations.LORA: [{"lora": 4}],
     combinations.ZEROTH_ORDER: [{"optimizer": "zo"}],
     combinations.SWEEP: [{"sweep": "lr=1,2"}],
@@ -48,7 +49,7 @@ def test_only_these_pairs_are_refused():
     pairs = pairs_of(combinations.MAIN_FEATURES, 2)
     assert {(a.label, b.label) for a, b in pairs if combinations.refusal_of_pair(a, b)} == {
         (method, sync) for method in ("--optimizer zo", "--sweep") for sync in ("a federated --sync", "a lossy --sync")
-    }
+    } | {("--pool", other) for other in ("--optimizer zo", "--sweep", "a federated --sync")}
 
 
 @pytest.mark.parametrize("feature", combinations.MAIN_FEATURES, ids=lambda feature: feature.label)

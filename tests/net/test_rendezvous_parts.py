@@ -159,7 +159,7 @@ def test_with_a_relay_a_server_keeps_its_address_and_generate_needs_a_pool():
     server = make(ServeConfig, relay | {"model": "tiny"})
     assert (server.listen, server.join, make(ServeConfig, relay).join) == (None, None, "relay")
     assert make(GenerateConfig, relay | {"pool": True}).listen == "127.0.0.1:0"
-    with pytest.raises(UserError, match="Add --pool"):
+    with pytest.raises(UserError, match="no meaning without --pool"):
         make(GenerateConfig, relay)
 
 
