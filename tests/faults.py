@@ -337,10 +337,10 @@ def machine(token_s, first_step=0, stalls=()):
 
 
 def time_products_at(seconds):
-    """A process of a sharded island measures its speed as this."""
+    """A process of a sharded island measures that a GFLOP takes this long."""
     from atoll.training.executors.sharded import worker
 
-    worker.best_seconds = lambda *_, **__: seconds
+    worker.matmul_flops_per_s = lambda *_: 1e9 / seconds
 
 
 def loss_scale_too_high(patch=setattr):

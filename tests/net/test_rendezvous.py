@@ -233,7 +233,7 @@ def test_join_lan_finds_the_run_that_its_token_opens_and_announcements_say_nothi
         try:
             overhearing.stdout.readline()
             hold = hold_at(3, tmp_path / "never")
-            options = recipe | {"listen": "0.0.0.0:7700", "min_islands": 2, "name": NAME}
+            options = recipe | {"listen": "0.0.0.0:7700", "min_islands": 2, "name": NAME, "sync": "exact"}
             other = lan.start(1, "train", token=OTHER_TOKEN, out=tmp_path / "other", **options)
             ours = lan.start(0, "train", hold, out=tmp_path / "ours", **options)
             other.wait_for("Waiting for")

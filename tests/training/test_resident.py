@@ -90,7 +90,7 @@ def island(recipe, large, tmp_path):
             folder.write_config(job)
         logger.open(folder, [])
         folder.metrics.touch()
-        sizing = SimpleNamespace(ceiling_bytes=None, tiers=None)
+        sizing = SimpleNamespace(ceiling_bytes=None, tiers=None, checkpoint_bytes=0)
         made = TrainState(job, folder, logger, CPU, InFiles(job, tmp_path), sizing)
         if trained:
             draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
