@@ -109,8 +109,8 @@ def record_plans(folder, patch=setattr):
     """Each stage that loads in this process writes down its device, and the bytes that it plans for its KV cache."""
     load_stage = replica.load_stage
 
-    def recording(config, model, plan, rank, backend, position):
-        stage = load_stage(config, model, plan, rank, backend, position)
+    def recording(config, model, plan, rank, backend, position, weights=None):
+        stage = load_stage(config, model, plan, rank, backend, position, weights)
         with (folder / "plans").open("a") as file:
             print(json.dumps([str(backend.device), stage.loaded.cache_bytes]), file=file)
         return stage
