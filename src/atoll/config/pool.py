@@ -16,8 +16,8 @@ class PoolOptions:
     pool: FleetWide[FromServer[bool]] = False
     """Split the model into pipeline stages over this machine and those that --join it, so that their memory adds up."""
     pool_codec: FleetWide[FromServer[PoolCodec]] = "auto"
-    """Compression of the activations and their gradients between the stages of a --pool. auto stays exact while the
-    links keep up, and otherwise goes down as far as int4."""
+    """Compression of the activations and their gradients between the stages of a --pool. auto is exact on fast links,
+    and on slower ones uses bf16, int8 or int4."""
 
 
 @dataclass(frozen=True, kw_only=True)
