@@ -32,7 +32,20 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def write_files(folder: Path, chunks: Iterable[FileChunk]) -> None:
+def write_checkpoint(target: Path, chunks: Iterable[FileChunk]) -> None:
+    """The folder appears whole or not at all."""
+    try:
+        with replace_folder(target) as scratch:
+            _write_files(scratch, chunks)
+    except OSError as error:
+        remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "fix that"
+        raise AtollError(
+            f"Cannot write the checkpoint {target}: {error}. Earlier checkpoints are intact: "
+            f"{remedy}, then run the same command to resume."
+        ) from error
+
+
+def _write_files(folder: Path, chunks: Iterable[FileChunk]) -> None:
     """Uses direct I/O where that is allowed: filling the page cache costs more CPU than all the rest of a save."""
     for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):
         with (folder / name).open("wb", buffering=0) as file:
@@ -93,15 +106,7 @@ class FolderStore:
         target = self.path(step)
         for stale in self.root.glob(f"{PARTIAL}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        try:
-            with replace_folder(target) as scratch:
-                write_files(scratch, chunks)
-        except OSError as error:
-            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "fix that"
-            raise AtollError(
-                f"Cannot write the checkpoint {target}: {error}. Earlier checkpoints are intact: "
-                f"{remedy}, then run the same command to resume."
-            ) from error
+        write_checkpoint(target, chunks)
         self._damaged.discard(step)
 
     def latest(self) -> Snapshot | None:

@@ -11,10 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from atoll.checkpoint.base import DamagedCheckpoint, FileChunk, Snapshot
-from atoll.checkpoint.folder import step_name, write_files
+from atoll.checkpoint.folder import step_name, write_checkpoint
 from atoll.checkpoint.format import read
-from atoll.core.errors import AtollError
-from atoll.core.files import PARTIAL, replace_folder
+from atoll.core.files import PARTIAL
 from atoll.core.seeds import derive
 from atoll.training.pool.recovery import Version
 from atoll.training.pool.state import version_of
@@ -48,14 +47,7 @@ class StageStore:
 
     def write(self, step: int, chunks: Iterable[FileChunk]) -> str:
         name = self.next_name
-        try:
-            with replace_folder(self.root / name) as scratch:
-                write_files(scratch, chunks)
-        except OSError as error:
-            raise AtollError(
-                f"Cannot write the checkpoint {self.root / name}: {error}. Earlier checkpoints are intact: "
-                "fix that, then run the same command to resume."
-            ) from error
+        write_checkpoint(self.root / name, chunks)
         self._add(name, read(self.root / name, verify=False))
         return name
 
